@@ -1,0 +1,69 @@
+"""Jobs, what each one waits for, and how many a table may hold."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Literal, NamedTuple
+
+from jaxpipe.errors import JaxpipeError
+
+Kind = Literal["F", "B", "W"]
+KINDS: tuple[Kind, ...] = ("F", "B", "W")
+
+MAX_JOBS = 8_000_000
+"""Ten times what 16 ranks with 8 chunks each and 2,048 micro-batches need."""
+
+
+class Job(NamedTuple):
+    """One chunk's work on one micro-batch. Chunks are numbered over the whole model.
+
+    "F" is the forward pass and "W" the weight gradient. "B" is the input gradient, or the whole
+    backward pass in a schedule that has no "W" jobs.
+    """
+
+    kind: Kind
+    chunk: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return repr(tuple(self))
+
+
+Orders = Sequence[Sequence[Job]]
+"""Each rank's jobs, in the order in which it runs them."""
+
+
+def predecessor(job: Job, model_chunks: int) -> Job | None:
+    """The job that `job` waits for; whatever else it needs, that one has waited for already."""
+    kind, chunk, microbatch = job
+    if kind == "F":
+        return Job("F", chunk - 1, microbatch) if chunk else None
+    if kind == "W":
+        return Job("B", chunk, microbatch)
+    if chunk == model_chunks - 1:
+        return Job("F", chunk, microbatch)
+    return Job("B", chunk + 1, microbatch)
+
+
+def is_index(value: object) -> bool:
+    """Whether `value` is a whole number from 0 up. NumPy's integers count, and booleans don't."""
+    return isinstance(value, int | Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if not is_index(count) or count == 0:
+            raise JaxpipeError(f"{name} is {count!r}. Use a whole number, 1 or more.")
+
+
+def check_size(ranks: int, model_chunks: int, microbatches: int) -> None:
+    """Refuses a table that would take minutes and gigabytes to build.
+
+    Idle places take room too, so fewer micro-batches than ranks count as that many.
+    """
+    size = len(KINDS) * int(model_chunks) * int(max(microbatches, ranks))
+    if size > MAX_JOBS:
+        raise JaxpipeError(
+            f"{microbatches:,} micro-batches through {model_chunks:,} chunks on {ranks:,} ranks "
+            f"need a table with room for {size:,} jobs, and the limit is {MAX_JOBS:,}.\n"
+            "Use fewer, larger micro-batches, or fewer chunks."
+        )

@@ -1,0 +1,123 @@
+"""How long a table takes in lock step, where a tick lasts as long as its slowest job."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.schedules.jobs import Job, Kind
+from jaxpipe.schedules.table import Table
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The time of each chunk's jobs, in any one unit.
+
+    `backward` is the input gradient and `weight` the weight gradient. `whole` is both in one job,
+    by default their sum. `tick` is an overhead on every tick that holds a job.
+    """
+
+    forward: tuple[float, ...]
+    backward: tuple[float, ...]
+    weight: tuple[float, ...]
+    whole: tuple[float, ...] | None = None
+    tick: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("forward", "backward", "weight", "whole"):
+            times = getattr(self, name)
+            if times is None:
+                continue
+            if len(times) != len(self.forward) or not all(0 <= t < math.inf for t in times):
+                raise JaxpipeError(
+                    f"Costs.{name} is {times}.\n"
+                    f"Give {len(self.forward)} finite times, one for each chunk, none negative."
+                )
+            object.__setattr__(self, name, tuple(map(float, times)))
+        if self.whole is None:
+            sums = tuple(b + w for b, w in zip(self.backward, self.weight, strict=True))
+            object.__setattr__(self, "whole", sums)
+
+
+class Span(NamedTuple):
+    rank: int
+    job: Job
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A simulated step.
+
+    `efficiency` is the mean busy time over `duration`. `idle` and `peak_activations` have one entry
+    for each rank. The latter counts micro-batches of the rank's share of the model, each chunk's
+    from its forward job until its last backward job.
+    """
+
+    duration: float
+    idle: tuple[float, ...]
+    efficiency: float
+    spans: tuple[Span, ...] = field(repr=False)
+    peak_activations: tuple[float, ...]
+
+
+def simulate(table: Table, costs: Costs) -> Timeline:
+    times = _job_times(table, costs)
+    spans: list[Span] = []
+    busy = [0.0] * table.ranks
+    now = 0.0
+    for tick in filter(any, table.ticks):
+        start = now
+        for rank, job in enumerate(tick):
+            if job:
+                time = times[job.kind][job.chunk]
+                spans.append(Span(rank, job, start, start + time))
+                busy[rank] += time
+                now = max(now, start + time)
+        now += costs.tick
+    return Timeline(
+        duration=now,
+        idle=tuple(now - time for time in busy),
+        efficiency=sum(busy) / (table.ranks * now) if now else 1.0,
+        spans=tuple(spans),
+        peak_activations=_peak_activations(table),
+    )
+
+
+def duration(table: Table, costs: Costs) -> float:
+    """The simulated duration alone, for comparing tables: rounded, so that equal sums tie."""
+    times = _job_times(table, costs)
+    total = math.fsum(
+        costs.tick + max(times[job.kind][job.chunk] for job in tick if job)
+        for tick in filter(any, table.ticks)
+    )
+    return float(f"{total:.10g}")
+
+
+def _job_times(table: Table, costs: Costs) -> Mapping[Kind, tuple[float, ...]]:
+    if len(costs.forward) != len(table.placement):
+        raise JaxpipeError(
+            f"The costs are for {len(costs.forward)} chunks, but schedule {table.name!r} has "
+            f"{len(table.placement)}.\nGive one time for each chunk of the whole model."
+        )
+    assert costs.whole is not None
+    backward = costs.backward if table.splits_backward else costs.whole
+    return {"F": costs.forward, "B": backward, "W": costs.weight}
+
+
+def _peak_activations(table: Table) -> tuple[float, ...]:
+    last_kind = "W" if table.splits_backward else "B"
+    shares = Counter(table.placement)
+    peaks = []
+    for rank, order in enumerate(zip(*table.ticks, strict=True)):
+        live = peak = 0
+        for job in filter(None, order):
+            live += (job.kind == "F") - (job.kind == last_kind)
+            # A forward job keeps nothing if no backward job ever reads it.
+            if job.kind == last_kind:
+                peak = max(peak, live + 1)
+        peaks.append(peak / max(shares[rank], 1))
+    return tuple(peaks)

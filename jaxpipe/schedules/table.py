@@ -1,0 +1,48 @@
+"""A schedule laid out in lock step: the form that the loop runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from jaxpipe.schedules.jobs import Job
+
+Ticks = tuple[tuple[Job | None, ...], ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`ticks[t][rank]` is the job that `rank` runs in tick `t`, or None.
+
+    A job comes at least one tick after those it depends on. `placement` is the rank of each chunk.
+    """
+
+    name: str
+    placement: tuple[int, ...]
+    ticks: Ticks = field(repr=False)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.ticks[0])
+
+    @cached_property
+    def microbatches(self) -> int:
+        return 1 + max(job.microbatch for job in self._jobs())
+
+    @cached_property
+    def splits_backward(self) -> bool:
+        return any(job.kind == "W" for job in self._jobs())
+
+    @cached_property
+    def period(self) -> int:
+        """2 if forward ticks and whole-backward ticks alternate, else 1.
+
+        The loop then runs two ticks an iteration, and each hand-off travels beside the next job.
+        Only such a table has empty ticks, and they take no time.
+        """
+        alternates = len(self.ticks) % 2 == 0 and all(
+            job.kind == "FB"[t % 2] for t, tick in enumerate(self.ticks) for job in tick if job
+        )
+        return 2 if alternates else 1
+
+    def _jobs(self) -> Iterator[Job]:
+        return (job for tick in self.ticks for job in tick if job)
