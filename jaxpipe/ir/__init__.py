@@ -1,0 +1,1 @@
+"""The program that every pass reads and writes."""

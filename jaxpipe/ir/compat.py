@@ -1,0 +1,40 @@
+"""Everything that differs between the JAX versions that jaxpipe supports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+
+def unclose(jaxpr: Any) -> tuple[Any, Sequence[Any], Sequence[Any]]:
+    """A jaxpr, closed or not, as (jaxpr, the variables of its constants, their values)."""
+    consts = getattr(jaxpr, "consts", ())
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    return jaxpr, jaxpr.constvars, consts
+
+
+def constants_as_inputs(closed: Any) -> Any:
+    """A closed jaxpr that takes the constants of `closed` as its first inputs."""
+    if hasattr(partial_eval, "convert_constvars_jaxpr"):  # 0.12
+        return partial_eval.convert_constvars_jaxpr(closed)
+    jaxpr = closed.jaxpr
+    opened = jaxpr.replace(
+        constvars=[],
+        invars=[*jaxpr.constvars, *jaxpr.invars],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
+    return core.ClosedJaxpr(opened, [])
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:  # 0.12
+        consts, carries, _ = params["ft_in"].unpack()
+        return len(consts), len(carries)
+    return params["num_consts"], params["num_carry"]
+
+
+def manual_axes(params: dict[str, Any]) -> frozenset[str]:
+    """The axes that a `shard_map` equation makes manual."""
+    return params.get("newly_manual_axes") or params["manual_axes"]

@@ -1,0 +1,154 @@
+"""The tools that passes build programs with."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.trace import MARK, trace
+
+
+class Builder:
+    """A growing list of ops."""
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+
+    def add(self, op: Op) -> tuple[Value, ...]:
+        self.ops.append(op)
+        return op.outputs
+
+    def copy(self, op: Op, inputs: Sequence[Value], tag: Tag | None = None) -> tuple[Value, ...]:
+        """Adds `op` again, on other operands and with new results."""
+        return self.add(op.rewired(inputs, [v.fresh() for v in op.outputs], tag or op.tag))
+
+    def inline(
+        self, program: Program, args: Sequence[Value], retag: Callable[[Tag], Tag]
+    ) -> list[Value]:
+        env = dict(zip(program.inputs, args, strict=True))
+        for op in program.ops:
+            results = self.copy(op, [env[value] for value in op.inputs], retag(op.tag))
+            env.update(zip(op.outputs, results, strict=True))
+        return [env[value] for value in program.outputs]
+
+    def call(self, fn: Callable[..., Any], args: Sequence[Value], tag: Tag) -> list[Value]:
+        """Adds the ops of the JAX function `fn`, which returns a list."""
+        return self.inline(trace(fn, args, final=True), args, lambda _: tag)
+
+    def program(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Program:
+        return Program(tuple(inputs), tuple(self.ops), tuple(outputs))
+
+
+def rewrite(program: Program, rule: Callable[[Builder, Op], Sequence[Value] | None]) -> Program:
+    """Replaces each op by what `rule` adds and returns. An op for which it returns None stays."""
+    builder = Builder()
+    new: dict[Value, Value] = {}
+    for op in program.ops:
+        op = substitute(op, new)
+        results = rule(builder, op)
+        if results is None:
+            builder.add(op)
+        else:
+            new.update(zip(op.outputs, results, strict=True))
+    return builder.program(program.inputs, [new.get(value, value) for value in program.outputs])
+
+
+def substitute(op: Op, new: Mapping[Value, Value]) -> Op:
+    if not any(value in new for value in op.inputs):
+        return op
+    return op.rewired([new.get(value, value) for value in op.inputs], op.outputs, op.tag)
+
+
+def with_body(op: Op, body: Program, **changes: Any) -> Op:
+    return replace(op, bodies=(body,), effect=any(inner.effect for inner in body.ops), **changes)
+
+
+def descendants(ops: Iterable[Op], roots: Iterable[Value]) -> set[Value]:
+    """`roots` and every value computed from them."""
+    found = set(roots)
+    for op in ops:
+        if not found.isdisjoint(op.inputs):
+            found.update(op.outputs)
+    return found
+
+
+def ancestors(ops: Sequence[Op], wanted: Iterable[Value], also: Collection[Op] = ()) -> list[Op]:
+    """The ops that `wanted` and the ops in `also` need, and those ops themselves, in order."""
+    needed = set(wanted)
+    found = []
+    for op in reversed(ops):
+        if op in also or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            found.append(op)
+    return found[::-1]
+
+
+def free_values(ops: Iterable[Op]) -> list[Value]:
+    """What `ops` read and don't define, in the order of first use."""
+    defined: set[Value] = set()
+    found: dict[Value, None] = {}
+    for op in ops:
+        found.update((value, None) for value in op.inputs if value not in defined)
+        defined.update(op.outputs)
+    return list(found)
+
+
+def prune(program: Program, *, marks: bool = False) -> Program:
+    """Drops what no result or effect needs, inside scans and conds too, and marks unless asked."""
+    needed = set(program.outputs)
+    kept = []
+    for op in reversed(program.ops):
+        if op.effect or not needed.isdisjoint(op.outputs) or (marks and op.name == MARK):
+            if op.name in _PRUNERS:
+                op = _PRUNERS[op.name](op, [value in needed for value in op.outputs], marks)
+            needed.update(op.inputs)
+            kept.append(op)
+    return program.with_ops(kept[::-1])
+
+
+def select(items: Sequence[Any], keep: Sequence[bool]) -> tuple[Any, ...]:
+    return tuple(item for item, flag in zip(items, keep, strict=True) if flag)
+
+
+def _read(program: Program) -> set[Value]:
+    return {*program.outputs, *(value for op in program.ops for value in op.inputs)}
+
+
+def _prune_scan(op: Op, used: list[bool], marks: bool) -> Op:
+    count = op.params["carries"]
+    while True:  # A carry is needed if a needed result reads it.
+        body = prune(replace(op.body, outputs=select(op.body.outputs, used)), marks=marks)
+        read = _read(body)
+        consts, carries, stacked = scan_parts(op, [value in read for value in body.inputs])
+        carries = [a or b for a, b in zip(carries, used, strict=False)]
+        if carries == used[:count]:
+            break
+        used = carries + used[count:]
+    keep = [*consts, *carries, *stacked]
+    return with_body(
+        op,
+        replace(body, inputs=select(body.inputs, keep)),
+        inputs=select(op.inputs, keep),
+        outputs=select(op.outputs, used),
+        params={**op.params, "consts": sum(consts), "carries": sum(carries)},
+    )
+
+
+def _prune_cond(op: Op, used: list[bool], marks: bool) -> Op:
+    bodies = [prune(replace(b, outputs=select(b.outputs, used)), marks=marks) for b in op.bodies]
+    read = set().union(*map(_read, bodies))
+    keep = [not read.isdisjoint(same) for same in zip(*(b.inputs for b in bodies), strict=True)]
+    return replace(
+        op,
+        inputs=select(op.inputs, [True, *keep]),
+        outputs=select(op.outputs, used),
+        bodies=tuple(replace(body, inputs=select(body.inputs, keep)) for body in bodies),
+    )
+
+
+def _prune_barrier(op: Op, used: list[bool], marks: bool) -> Op:
+    return op.rewired(select(op.inputs, used), select(op.outputs, used), op.tag)
+
+
+_PRUNERS = {"scan": _prune_scan, "cond": _prune_cond, "optimization_barrier": _prune_barrier}

@@ -1,0 +1,1 @@
+"""Layouts for every value, and the collectives between them."""
