@@ -4,8 +4,6 @@ A tick lasts as long as its slowest job, so running every job as early as possib
 wherever a short job lands beside a long one. A rhythm holds jobs back to line them up by kind.
 """
 
-from collections.abc import Iterator, Sequence
-
 from jaxpipe.schedules.checker import running_order
 from jaxpipe.schedules.jobs import Job, Orders
 from jaxpipe.schedules.schedule import Schedule
@@ -24,24 +22,24 @@ SPLIT_RHYTHMS = (EARLIEST, ("F", "B", "W"), ("F", "W", "B"), ("FB", "FB", "W"), 
 def tabulate(schedule: Schedule, costs: Costs) -> Table:
     """The fastest table found that keeps each rank's order. Alternation wins a tie."""
     rhythms = SPLIT_RHYTHMS if schedule.splits_backward else WHOLE_RHYTHMS
-    packings = pack(schedule.jobs, len(schedule.placement), rhythms)
-    tables = (Table(schedule.name, schedule.placement, ticks) for ticks in packings)
+    tables = (
+        Table(schedule.name, schedule.placement, pack(schedule.jobs, len(schedule.placement), r))
+        for r in rhythms
+    )
     return min(tables, key=lambda table: duration(table, costs))
 
 
-def pack(orders: Orders, model_chunks: int, rhythms: Sequence[Rhythm]) -> Iterator[Ticks]:
-    """For each rhythm, the ticks with every job in the first one that can take it."""
-    steps = running_order(orders, model_chunks)
-    for rhythm in rhythms:
-        rows: list[list[Job | None]] = []
-        tick_of: dict[Job | None, int] = {None: -1}
-        latest = [-1] * len(orders)
-        for rank, job, needed in steps:
-            tick = 1 + max(latest[rank], tick_of[needed])
-            while job.kind not in rhythm[tick % len(rhythm)]:
-                tick += 1
-            while len(rows) <= tick:
-                rows.append([None] * len(orders))
-            rows[tick][rank] = job
-            latest[rank] = tick_of[job] = tick
-        yield tuple(tuple(row) for row in rows if any(row) or rhythm == ALTERNATING)
+def pack(orders: Orders, model_chunks: int, rhythm: Rhythm) -> Ticks:
+    """Puts each job in the first tick that its inputs, its rank and the rhythm allow."""
+    rows: list[list[Job | None]] = []
+    tick_of: dict[Job | None, int] = {None: -1}
+    latest = [-1] * len(orders)
+    for rank, job, needed in running_order(orders, model_chunks):
+        tick = 1 + max(latest[rank], tick_of[needed])
+        while job.kind not in rhythm[tick % len(rhythm)]:
+            tick += 1
+        while len(rows) <= tick:
+            rows.append([None] * len(orders))
+        rows[tick][rank] = job
+        latest[rank] = tick_of[job] = tick
+    return tuple(tuple(row) for row in rows if any(row) or rhythm == ALTERNATING)

@@ -97,12 +97,16 @@ def duration(table: Table, costs: Costs) -> float:
     return float(f"{total:.10g}")
 
 
-def _job_times(table: Table, costs: Costs) -> Mapping[Kind, tuple[float, ...]]:
-    if len(costs.forward) != len(table.placement):
+def check_costs(costs: Costs, name: str, model_chunks: int) -> None:
+    if len(costs.forward) != model_chunks:
         raise JaxpipeError(
-            f"The costs are for {len(costs.forward)} chunks, but schedule {table.name!r} has "
-            f"{len(table.placement)}.\nGive one time for each chunk of the whole model."
+            f"The costs are for {len(costs.forward)} chunks, but schedule {name!r} has "
+            f"{model_chunks}.\nGive one time for each chunk of the whole model."
         )
+
+
+def _job_times(table: Table, costs: Costs) -> Mapping[Kind, tuple[float, ...]]:
+    check_costs(costs, table.name, len(table.placement))
     assert costs.whole is not None
     backward = costs.backward if table.splits_backward else costs.whole
     return {"F": costs.forward, "B": backward, "W": costs.weight}
