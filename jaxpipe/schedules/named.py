@@ -32,7 +32,7 @@ def _packed(orders: Callable[[int, int, int], Orders], *rhythms: Rhythm) -> tupl
 
 
 def _zero_bubble(blueprint: Callable[[int, int, int], Blueprint]) -> tuple[_Recipe, ...]:
-    """Best at coping with wrong costs first, since the first recipe wins a tie."""
+    """The first recipe wins a tie, so those that suffer least from wrong costs come first."""
     return (
         lambda p, v, m, costs: search(blueprint(p, v, m), m, costs),
         lambda p, v, m, _: fill(blueprint(p, v, m), line_up=True),
@@ -108,11 +108,13 @@ def choose(
     `gpipe` is left out: it has the same ticks as the eager schedule, in another order.
     """
     chunks = 1 if chunks is None else chunks
-    names = ["eager_1f1b", "1f1b", "zb_h1"]
-    if chunks != 1:
+    if chunks == 1:
+        names = ["eager_1f1b", "1f1b", "zb_h1"]
+    else:
         names = ["interleaved", "1f1b", "zb_interleaved"]
     if v_shapes and chunks == v_shape.CHUNKS:
-        names += ["zb_v", "v_half"]
+        # On two ranks, both have the same capacity, so one search serves.
+        names += ["zb_v", "v_half"] if ranks > 2 else ["zb_v"]
     tables = [build(name, ranks, chunks, microbatches, costs) for name in names]
     eager = tables[0]
     tables.sort(key=lambda table: duration(table, costs))

@@ -1,4 +1,4 @@
-"""The fastest zero-bubble table for two ranks, by exhaustive search.
+"""The fastest zero-bubble table for two ranks, by search.
 
 Two ranks have so small a bubble that unequal jobs cost a greedy table all that it gains. They
 also have few enough states to search: a state is how many jobs of each kind each chunk has run.
@@ -8,7 +8,9 @@ The search covers a few micro-batches, and a stretch of its steady state is repe
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations, product
+from operator import add
 
 from jaxpipe.schedules.greedy import Blueprint
 from jaxpipe.schedules.jobs import KINDS, Job
@@ -88,9 +90,10 @@ class _Space:
         first, second = (0 if slot is None else self.times[slot] for slot in move)
         return (second - first, 0) if first < second else (0, first - second)
 
-    def is_mixed(self, move: _Move) -> bool:
-        first, second = move
-        return first is None or second is None or first // self.chunks != second // self.chunks
+    def mismatch(self, move: _Move) -> int:
+        """How unlike the two jobs are. W differs most: ops without weights add nothing to it."""
+        kinds = {KINDS[slot // self.chunks] for slot in move if slot is not None}
+        return 0 if len(kinds) == 1 else 1 + ("W" in kinds)
 
     def pending_weights(self, state: _State) -> int:
         return sum(state[self.chunks : -self.chunks]) - sum(state[-self.chunks :])
@@ -127,23 +130,24 @@ def _advance(state: _State, move: _Move) -> _State:
 def _fastest(space: _Space) -> list[_Move]:
     """A* search: each rank's finish is at least its work plus the time that it has idled.
 
-    Costs are only estimates, so among equally fast paths it takes the one with the fewest ticks
-    of mixed kinds, and then the one that keeps W jobs waiting least.
+    Costs are only estimates, so among equally fast paths it takes the one whose ticks mix kinds
+    least, and then the one that keeps W jobs waiting least.
     """
     goal = (space.microbatches,) * len(space.start)
     frontier = [((0, 0, 0), space.start, [space.work(chunks) for chunks in space.owned])]
     scores = {space.start: (0, 0, 0)}
     came_from: dict[_State, tuple[_State, _Move]] = {}
+    idle, mismatch = cache(space.idle), cache(space.mismatch)
     while frontier[0][1] != goal:
         score, state, finishes = heapq.heappop(frontier)
         if score > scores[state]:
             continue
-        _, mixed, waited = score
+        _, mismatched, waited = score
         waited += space.pending_weights(state)
         for move in space.moves(state):
-            later = [end + idle for end, idle in zip(finishes, space.idle(move), strict=True)]
+            later = list(map(add, finishes, idle(move)))
             after = _advance(state, move)
-            score = (max(later), mixed + space.is_mixed(move), waited)
+            score = (max(later), mismatched + mismatch(move), waited)
             if after not in scores or score < scores[after]:
                 scores[after], came_from[after] = score, (state, move)
                 heapq.heappush(frontier, (score, after, later))
