@@ -1,0 +1,72 @@
+"""The sharding rule of each primitive."""
+
+from collections.abc import Callable
+from functools import partial
+
+from jax.extend.core import Primitive
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.program import Op
+from jaxpipe.sharding.rule import Rule
+from jaxpipe.sharding.rules import (
+    custom,
+    elementwise,
+    indexing,
+    linalg,
+    products,
+    random,
+    reductions,
+    shapes,
+)
+
+__all__ = ["RULES", "register_rule", "rule_for"]
+
+RULES: dict[str, Callable[[Op], Rule | None]] = {
+    **elementwise.RULES,
+    **indexing.RULES,
+    **linalg.RULES,
+    **products.RULES,
+    **random.RULES,
+    **reductions.RULES,
+    **shapes.RULES,
+}
+
+
+def rule_for(op: Op) -> Rule | None:
+    """How `op` can be split, or None if its primitive has no rule."""
+    make = RULES.get(op.name)
+    return make(op) if make else None
+
+
+def register_rule(primitive: Primitive | str, rule: custom.UserRule) -> None:
+    """Says how a primitive can be split over devices, in place of any earlier rule.
+
+    A string labels the dimensions of the operands and results, as in `einsum`. Dimensions with the
+    same letter are split together, and each device runs the primitive on its parts. "_" marks a
+    dimension that stays whole, and a leading "..." stands for shared batch dimensions:
+
+        register_rule("rms_norm", "..._,_->..._")
+        register_rule("my_matmul", "ij,jk->ik")
+
+    **A letter that a result lacks says that the devices' results add up to the true one.** That
+    holds for `j` above, but not for a maximum, a mean, or a product with a bias or an activation
+    fused in: write "_" there. To catch such slips, a string may drop only a letter that two or more
+    operands have, and none lacks. A `Rule` can state any other reduction.
+
+    Args:
+      primitive: The primitive, or its name.
+      rule: A string, a `jaxpipe.sharding.rule.Rule`, or a function from the op to either.
+
+    Raises:
+      JaxpipeError: If the rule is malformed. One that doesn't fit an op is refused when a step
+        with that op is planned.
+    """
+    name = primitive.name if isinstance(primitive, Primitive) else primitive
+    if not isinstance(name, str):
+        raise JaxpipeError(
+            f"register_rule takes a Primitive or its name, not {primitive!r}. "
+            "jax.make_jaxpr shows the names of a function's primitives."
+        )
+    if not callable(rule):
+        custom.check(name, rule)
+    RULES[name] = partial(custom.fit, rule)

@@ -1,0 +1,101 @@
+"""Matrix products and convolutions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxpipe.ir.program import Op
+from jaxpipe.sharding.rule import Factor, Factors, Rule, Shard
+from jaxpipe.sharding.rules.common import linear_in
+
+
+def _dot_labels(op: Op, numbers: Any) -> tuple[Factors, Factors, Factors]:
+    """The left operand's dimensions count from 0, and the right one's own go on from there."""
+    (left_summed, right_summed), (left_batch, right_batch) = numbers
+    left = tuple(range(op.inputs[0].ndim))
+    shared = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
+    right = tuple([int(shared.get(d, len(left) + d)) for d in range(op.inputs[1].ndim)])
+    free = [d for d in left + right if (d in left) != (d in right)]
+    return left, right, (*map(int, left_batch), *free)
+
+
+def _dot_general(op: Op) -> Rule:
+    left, right, result = _dot_labels(op, op.params["dimension_numbers"])
+    return Rule((left, right), (result,), linear=linear_in(op, (0,), (1,)))
+
+
+def _ragged_dot_general(op: Op) -> Rule | None:
+    """A product whose ragged dimension and groups stay whole."""
+    numbers = op.params["ragged_dot_dimension_numbers"]
+    if op.inputs[2].ndim != 1:
+        return None
+    left, right, result = _dot_labels(op, numbers.dot_dimension_numbers)
+    groups = [right[d] for d in numbers.rhs_group_dimensions]
+    result = tuple(d for d in result if d not in groups)
+    result = (None,) * (op.outputs[0].ndim - len(result)) + result  # A result for each group.
+    whole = [*numbers.lhs_ragged_dimensions, *groups]
+    left, right, result = (
+        tuple(None if d in whole else d for d in factors) for factors in (left, right, result)
+    )
+    return Rule((left, right, (None,)), (result,), linear=linear_in(op, (0,), (1,)))
+
+
+@dataclass(frozen=True)
+class _Grouped(Rule):
+    """A rule with a factor "group", which is split only between whole groups."""
+
+    groups: int = 1
+
+    def lengths(self, op: Op) -> dict[Factor, int]:
+        lengths = super().lengths(op)
+        return lengths | {"group": math.gcd(lengths["group"], self.groups)}
+
+
+def _conv(op: Op) -> Rule:
+    """Groups of features, or of the batch in a weight gradient, take the place of features."""
+    by_feature, by_batch = op.params["feature_group_count"], op.params["batch_group_count"]
+    arrays: list[list[Factor | None]]  # The image, the kernel and the result.
+    if by_feature > 1:
+        arrays = [["batch", "group"], ["group", None], ["batch", "group"]]
+    elif by_batch > 1:
+        arrays = [["group", "in"], ["group", "in"], [None, "group"]]
+    else:
+        arrays = [["batch", "in"], ["out", "in"], ["batch", "out"]]
+    for d in range(op.inputs[0].ndim - 2):
+        for factors, label in zip(arrays, _spatial_labels(op, d), strict=True):
+            factors.append(label)
+    image, kernel, result = (
+        tuple(factors[order.index(d)] for d in range(len(order)))
+        for factors, order in zip(arrays, op.params["dimension_numbers"], strict=True)
+    )
+    linear, groups = linear_in(op, (0,), (1,)), by_feature * by_batch
+    if groups > 1:
+        return _Grouped((image, kernel), (result,), "sum", linear, _local_grouped_conv, groups)
+    return Rule((image, kernel), (result,), linear=linear)
+
+
+def _spatial_labels(op: Op, d: int) -> Factors:
+    """Space can be split where no window overlaps another: in a 1×1 kernel and its gradient."""
+    params, numbers = op.params, op.params["dimension_numbers"]
+    steps = (params[name][d] for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    if not any(params["padding"][d]) and max(steps) == 1:
+        window = op.inputs[1].shape[numbers.rhs_spec[2 + d]]
+        if window == 1:
+            return d, None, d
+        if window == op.inputs[0].shape[numbers.lhs_spec[2 + d]]:
+            return d, d, None
+    return None, None, None
+
+
+def _local_grouped_conv(shard: Shard, image: Any, kernel: Any) -> Sequence[Any]:
+    params = shard.op.params
+    name = "feature_group_count" if params["feature_group_count"] > 1 else "batch_group_count"
+    return shard.bind(image, kernel, **{name: params[name] // shard.count("group")})
+
+
+RULES = {
+    "conv_general_dilated": _conv,
+    "dot_general": _dot_general,
+    "ragged_dot_general": _ragged_dot_general,
+}
