@@ -19,7 +19,8 @@ MARK = "boundary"
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 _CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "eval_jaxpr"})
-_IDENTITIES = frozenset({"stage", "copy", "copy_p", "mesh_cast", "pvary"})
+_IDENTITIES = frozenset({"stage", "copy", "copy_p"})
+_LAYOUT_CASTS = frozenset({"mesh_cast", "pvary"})
 _ONLY_FOR_DERIVATIVES = frozenset({"stop_gradient", "name"})
 _CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
 
@@ -36,7 +37,9 @@ def trace(
     return from_jaxpr(jaxpr, final=final, platform=platform)
 
 
-def from_jaxpr(jaxpr: Any, *, final: bool, platform: str | None = None) -> Program:
+def from_jaxpr(
+    jaxpr: Any, *, final: bool, platform: str | None = None, keep_layouts: bool = False
+) -> Program:
     """The program of a closed jaxpr.
 
     Args:
@@ -45,8 +48,10 @@ def from_jaxpr(jaxpr: Any, *, final: bool, platform: str | None = None) -> Progr
         and `jax.checkpoint` and `stop_gradient` leave no trace. The loss in a micro-batch loop
         keeps them either way.
       platform: Which branch of `lax.platform_dependent` to take.
+      keep_layouts: Whether to keep JAX's own shardings and casts between layouts, for a program
+        that is evaluated on the mesh that it was traced on.
     """
-    return _Reader(final, platform or jax.default_backend()).program(jaxpr)
+    return _Reader(final, platform or jax.default_backend(), keep_layouts).program(jaxpr)
 
 
 def value_of(aval: Any) -> Value:
@@ -66,6 +71,7 @@ def constant_op(value: Any, aval: Any, tag: Tag) -> Op:
 class _Reader:
     final: bool
     platform: str
+    keep_layouts: bool
     call_site: Any = None  # The source of every op, inside one of JAX's own functions.
 
     def program(self, jaxpr: Any) -> Program:
@@ -100,16 +106,18 @@ class _Reader:
         name, params = eqn.primitive.name, eqn.params
         if name in _IDENTITIES or (self.final and name in _ONLY_FOR_DERIVATIVES):
             return args
+        if name in _LAYOUT_CASTS and not self.keep_layouts:
+            return args
         if name in _CALLS or (self.final and name in CUSTOM_DERIVATIVES):
             called = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
             reader = replace(self, call_site=tag.source) if _is_jaxs_own(called) else self
             return reader.inline(called, args, tag, ops)
         if name in ("remat2", "checkpoint"):
             return self.checkpoint(params, args, tag, ops)
-        if name in _CONSTRAINTS:
+        if name in _CONSTRAINTS and not self.keep_layouts:
             return _constraints(eqn, args, tag, ops)
         if name == MARK:
-            ops.append(Op(MARK, (), (), evaluate.bind, {}, tag, primitive=eqn.primitive))
+            ops.append(Op(MARK, (), (), evaluate.bind, params, tag, primitive=eqn.primitive))
             return args
         if name == "cond" and params.get("branches_platforms"):
             index = next(
@@ -157,6 +165,8 @@ class _Reader:
             return evaluate.bind, params, (self.program(params["call_jaxpr"]),)
         if name == "shard_map":
             return evaluate.bind, params, (replace(self, final=True).program(params["jaxpr"]),)
+        if self.keep_layouts:
+            return evaluate.bind, params, ()
         # Layouts are jaxpipe's to choose, and these would name a mesh that isn't manual.
         unset = {key: None for key in ("sharding", "out_sharding") if params.get(key) is not None}
         return evaluate.bind, params | unset if unset else params, ()
