@@ -1,0 +1,170 @@
+"""The rewrite: gives each op of a program its type, and casts its operands to match."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.trace import CUSTOM_DERIVATIVES, LOOP, from_jaxpr
+from jaxpipe.precision.casts import Caster, with_result_types
+from jaxpipe.precision.derivatives import CustomDerivative
+from jaxpipe.precision.kinds import (
+    Kind,
+    constant_kind,
+    dtype_of,
+    input_kind,
+    is_activation,
+    op_kind,
+    result_kind,
+)
+from jaxpipe.precision.needs import Need, find_needs, merge, step_needs
+from jaxpipe.precision.policy import LOOKUPS, Policy
+
+Kinds = Sequence[Kind]
+Needs = Sequence[Need]
+
+
+def read(jaxpr: Any) -> Program:
+    """The program of `jaxpr`, less the unused ops, whose needs must not count."""
+    return prune(from_jaxpr(jaxpr, final=False, keep_layouts=True), marks=True)
+
+
+def retype_inside(program: Program, inputs: Kinds, policy: Policy) -> Program:
+    """`program` in mixed precision, with the types of its inputs and results kept."""
+    kinds = [Kind.PLAIN if kind is Kind.LOW else kind for kind in inputs]
+    mixed, _ = retype(program, kinds, [Need()] * len(program.outputs), policy)
+    return with_result_types(mixed, [value.dtype for value in program.outputs], policy.dtype)
+
+
+def retype(
+    program: Program, inputs: Kinds, results: Needs, policy: Policy
+) -> tuple[Program, Kinds]:
+    """`program` in mixed precision, for inputs of the given kinds, and the kinds of its results."""
+    needs = find_needs(program, results, policy)
+    rewriter = _Rewriter(policy, Caster(policy.dtype))
+    parameters = rewriter.values(program.inputs, inputs)
+    env = dict(zip(program.inputs, parameters, strict=True))
+    kinds = dict(zip(program.inputs, inputs, strict=True))
+    for op in program.ops:
+        values, found = rewriter.op(
+            op,
+            [env[value] for value in op.inputs],
+            [kinds[value] for value in op.inputs],
+            [needs[value] for value in op.outputs],
+        )
+        env.update(zip(op.outputs, values, strict=True))
+        kinds.update(zip(op.outputs, found, strict=True))
+    mixed = rewriter.builder.program(parameters, [env[value] for value in program.outputs])
+    return mixed, [kinds[value] for value in program.outputs]
+
+
+_Results = tuple[Sequence[Value], Kinds]
+
+
+@dataclass(frozen=True)
+class _Rewriter:
+    """Each rule takes an op, its new operands, their kinds and the needs of its results."""
+
+    policy: Policy
+    builder: Caster
+
+    def op(self, op: Op, args: Sequence[Value], kinds: Kinds, needs: Needs) -> _Results:
+        if op.name in ("scan", "while"):
+            return self.loop(op, args, kinds, needs)
+        if op.name == "cond":
+            return self.cond(op, args, kinds, needs)
+        if op.name in CUSTOM_DERIVATIVES:
+            return self.custom_derivative(op, args, kinds, needs)
+        if op.name == LOOP:
+            inputs = kinds[len(args) - len(op.body.inputs) :]
+            op = replace(op, bodies=(retype_inside(op.body, inputs, self.policy),))
+        return self.primitive(op, args, kinds, merge(needs))
+
+    def primitive(self, op: Op, args: Sequence[Value], kinds: Kinds, need: Need) -> _Results:
+        if op.name == "constant":
+            kind = constant_kind(op, self.policy)
+        else:
+            kind = op_kind(op, kinds, need, self.policy)
+        if kind is Kind.LOW:
+            results = self.builder.copy_low(op, args)
+        else:
+            results = self.builder.copy(op, self.cast(op, args, [kind] * len(args)))
+        if op.name in LOOKUPS and is_activation(op.outputs[0], kind, need, self.policy):
+            return [self.builder.cast(results[0], self.policy.dtype, op.tag)], [Kind.LOW]
+        return results, [result_kind(value, kind) for value in op.outputs]
+
+    def loop(self, op: Op, args: Sequence[Value], kinds: Kinds, needs: Needs) -> _Results:
+        """A carry goes low if a step returns it low, and then rises until the steps agree."""
+        consts, initial, stacked = scan_parts(op, kinds)
+        _, values, _ = scan_parts(op, op.inputs)
+        needs = step_needs(op, needs, self.policy)
+
+        def step(carries: Kinds) -> tuple[Program, Kinds, Kinds]:
+            body, results = retype(op.body, [*consts, *carries, *stacked], needs, self.policy)
+            held = [
+                Kind.LOW if is_activation(value, kind, need, self.policy) else kind
+                for value, kind, need in zip(values, results, needs, strict=False)
+            ]
+            return body, held, results[len(held) :]
+
+        carries = [
+            input_kind(value) if kind is Kind.CONSTANT else kind
+            for value, kind in zip(values, initial, strict=True)
+        ]
+        carries = [
+            after if after is Kind.LOW and before is not Kind.HUGE else before
+            for before, after in zip(carries, step(carries)[1], strict=True)
+        ]
+        while True:
+            body, returned, outputs = step(carries)
+            risen = [max(pair) for pair in zip(carries, returned, strict=True)]
+            if risen == carries:
+                break
+            carries = risen
+
+        operands, results = [*consts, *carries, *stacked], [*carries, *outputs]
+        tests = [retype(test, operands, [Need()], self.policy)[0] for test in op.bodies[:-1]]
+        bodies = (*tests, self.returning(op, body, results))
+        return self.call(replace(op, bodies=bodies), self.cast(op, args, operands), results)
+
+    def cond(self, op: Op, args: Sequence[Value], kinds: Kinds, needs: Needs) -> _Results:
+        branches = [retype(body, kinds[1:], needs, self.policy) for body in op.bodies]
+        results = [max(same) for same in zip(*(found for _, found in branches), strict=True)]
+        bodies = tuple(self.returning(op, body, results) for body, _ in branches)
+        return self.call(replace(op, bodies=bodies), args, results)
+
+    def custom_derivative(
+        self, op: Op, args: Sequence[Value], kinds: Kinds, needs: Needs
+    ) -> _Results:
+        body, results = retype(op.body, kinds, needs, self.policy)
+        rewrite = partial(_retype_jaxpr, policy=self.policy)
+        run = CustomDerivative(op, kinds, results, needs, rewrite, self.policy.dtype)
+        return self.call(replace(op, bodies=(body,), run=run), args, results)
+
+    def call(self, op: Op, args: Sequence[Value], results: Kinds) -> _Results:
+        outputs = self.values(op.outputs, results)
+        return self.builder.add(op.rewired(args, outputs, op.tag)), results
+
+    def returning(self, op: Op, body: Program, results: Kinds) -> Program:
+        dtypes = [value.dtype for value in self.values(op.outputs, results)]
+        return with_result_types(body, dtypes, self.policy.dtype)
+
+    def cast(self, op: Op, args: Sequence[Value], kinds: Kinds) -> list[Value]:
+        """The new operands of `op`, in the types of `kinds`."""
+        return [
+            self.builder.cast(new, dtype_of(old, kind, self.policy), op.tag)
+            for old, new, kind in zip(op.inputs, args, kinds, strict=True)
+        ]
+
+    def values(self, like: Sequence[Value], kinds: Kinds) -> list[Value]:
+        return [
+            self.builder.narrowed(value) if kind is Kind.LOW else value.fresh()
+            for value, kind in zip(like, kinds, strict=True)
+        ]
+
+
+def _retype_jaxpr(jaxpr: Any, inputs: Kinds, needs: Needs, policy: Policy) -> tuple[Program, Kinds]:
+    return retype(read(jaxpr), inputs, needs, policy)
