@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ class Move:
 
     Attributes:
       kind: "slice", "mask", "all_gather", "all_to_all", "psum", "pmax", "pmin" or "psum_scatter".
-      axes: The axes whose part in the layout changes.
+      axes: The axes, sorted, whose part in the layout changes.
       source: The layout before the move.
       layout: The layout after it.
       sent: How many elements one device sends, if the devices form a ring.
@@ -87,7 +87,8 @@ class _Search:
     """A* over layouts. Sizes count 1/devices² of the array, so that ties are exact."""
 
     def __init__(self, shape: tuple[int, ...], source: Layout, target: Layout, sizes: Sizes):
-        self.shape, self.source, self.target, self.sizes = shape, source, target, sizes
+        self.shape, self.source, self.target = shape, source, target
+        self.ways = cache(partial(ways, sizes=sizes))
         self.devices = ways(sizes, sizes)
         alike = source.combine == target.combine
         kept = [axis for axis in source.partial if alike and axis in target.partial]
@@ -110,7 +111,7 @@ class _Search:
             size = self.size(state)
             for step in self.steps(state):
                 kind, axes, after = step
-                sent = _sent(kind, size, ways(axes, self.sizes))
+                sent = _sent(kind, size, self.ways(axes))
                 total = (cost[0] + sent, cost[1] + (sent > 0), max(cost[2], self.size(after)))
                 if after not in best or total < best[after]:
                     best[after], rest = total, self.lower_bound(after)
@@ -118,6 +119,7 @@ class _Search:
                     heapq.heappush(queue, (rank, next(order), total, after, (*path, step)))
 
     def steps(self, state: _State) -> Iterator[_Step]:
+        """The moves that can come next. An idle axis is sliced early, to shrink the others."""
         dims, unreduced, unmasked = state
         sharded = sum(dims, ())
         idle = _without(self.to_shard + unmasked, sharded + unreduced)
@@ -142,7 +144,7 @@ class _Search:
                 if all(held[: len(left)] == left for held, left in zip(dims, rest, strict=True)):
                     yield "mask", axes, _State(rest, unreduced, _without(unmasked, axes))
         for axis in idle:
-            for after in self.place(dims, (axis,)):
+            for after in self.park(dims, (axis,), range(len(dims))):
                 yield "slice", (axis,), state._replace(dims=after)
 
     def removals(self, dims: Dims) -> Iterator[tuple[Axes, Dims]]:
@@ -163,26 +165,30 @@ class _Search:
                 settled[d] += tuple(itertools.takewhile(axes.__contains__, wanted[len(held) :]))
         return tuple(settled), _without(axes, sum(settled, ()))
 
-    def place(self, dims: Dims, axes: Axes, closed: Sequence[int] = ()) -> Iterator[Dims]:
-        """Ways to shard over `axes`. One that can't settle yet waits on another dimension."""
-        dims, waiting = self.settle(dims, axes, closed)
+    def place(self, dims: Dims, axes: Axes, closed: Sequence[int] = ()) -> list[Dims]:
+        """The ways to shard over `axes` that are worth trying."""
+        settled, waiting = self.settle(dims, axes, closed)
         if not waiting:
-            yield dims
-            return
-        room = [n // ways(held, self.sizes) for n, held in zip(self.shape, dims, strict=True)]
-        usable = [d for d in range(len(dims)) if d not in closed and room[d] > 1]
-        # On a dimension that is done they are in nobody's way, so no other is worth trying.
-        needed = ways(waiting, self.sizes)
-        done = [d for d in usable if dims[d] == self.target.dims[d] and room[d] % needed == 0]
-        for places in itertools.combinations_with_replacement(done[:1] or usable, len(waiting)):
-            for order in itertools.permutations(waiting):
-                after, left = list(dims), list(room)
+            return [settled]
+        usable = [d for d in range(len(dims)) if d not in closed]
+        if len(waiting) > 1:  # Too many to try: on a dimension that is done they block nothing.
+            for d in usable:
+                done = settled[d] == self.target.dims[d]
+                if done and (found := self.park(settled, waiting, [d])):
+                    return found
+        return self.park(settled, waiting, usable) or self.park(dims, axes, usable)
+
+    def park(self, dims: Dims, axes: Axes, usable: Sequence[int]) -> list[Dims]:
+        """Every way to add `axes` to the `usable` dimensions so that they still divide."""
+        found = []
+        for places in itertools.combinations_with_replacement(usable, len(axes)):
+            for order in itertools.permutations(axes):
+                after = list(dims)
                 for d, axis in zip(places, order, strict=True):
-                    if left[d] % self.sizes[axis]:
-                        break
-                    after[d], left[d] = (*after[d], axis), left[d] // self.sizes[axis]
-                else:
-                    yield tuple(after)
+                    after[d] += (axis,)
+                if all(self.shape[d] % self.ways(after[d]) == 0 for d in places):
+                    found.append(tuple(after))
+        return found
 
     def lower_bound(self, state: _State) -> int:
         """What is still to be sent, if each collective could run on the smallest part."""
@@ -192,22 +198,23 @@ class _Search:
             for axis in held[_agreement(held, wanted) :]
         ]
         replicated = _without(self.to_replicate, (*misplaced, *state.unreduced))
-        gather = ways(self.to_replicate, self.sizes) - ways(replicated, self.sizes)
-        reduce = ways(state.unreduced, self.sizes) - 1
-        moving = ways((axis for axis in misplaced if axis in self.to_shard), self.sizes)
+        gather = self.ways(self.to_replicate) - self.ways(replicated)
+        reduce = self.ways(state.unreduced) - 1
+        moving = self.ways(tuple([axis for axis in misplaced if axis in self.to_shard]))
         return self.least * (gather + reduce) + _sent("all_to_all", self.least, moving)
 
     def size(self, state: _State) -> int:
-        return self.devices**2 // ways(sum(state.dims, ()), self.sizes)
+        return self.devices**2 // self.ways(sum(state.dims, ()))
 
     def moves(self, path: Sequence[_Step]) -> Iterator[Move]:
         layout, before = self.source, self.start
         for kind, axes, state in path:
-            partial = state.unreduced + _without(self.target.partial, state.unmasked)
+            pending = state.unreduced + _without(self.target.partial, state.unmasked)
             combine = (self.source if state.unreduced else self.target).combine
-            after = Layout(state.dims).with_partial(partial, combine)
-            sent = _sent(kind, self.size(before), ways(axes, self.sizes))
-            yield Move(kind, axes, layout, after, sent * math.prod(self.shape) / self.devices**2)
+            after = Layout(state.dims).with_partial(pending, combine)
+            sent = _sent(kind, self.size(before), self.ways(axes))
+            elements = sent * math.prod(self.shape) / self.devices**2
+            yield Move(kind, tuple(sorted(axes)), layout, after, elements)
             layout, before = after, state
 
 

@@ -1,6 +1,5 @@
 """The sharding rule of each primitive."""
 
-from collections.abc import Callable
 from functools import partial
 
 from jax.extend.core import Primitive
@@ -18,10 +17,11 @@ from jaxpipe.sharding.rules import (
     reductions,
     shapes,
 )
+from jaxpipe.sharding.rules.common import Table
 
 __all__ = ["RULES", "register_rule", "rule_for"]
 
-RULES: dict[str, Callable[[Op], Rule | None]] = {
+RULES: Table = {
     **elementwise.RULES,
     **indexing.RULES,
     **linalg.RULES,

@@ -11,6 +11,8 @@ from jaxpipe.sharding.rule import Factors, Rule, Shard
 
 Groups = tuple[tuple[int, ...], ...]
 Local = Callable[..., Sequence[Any]]
+Table = dict[str, Callable[[Op], Rule | None]]
+"""For each primitive's name, a function from an op to its rule."""
 
 
 def labels(value: Value, whole: Container[int] = ()) -> Factors:

@@ -4,7 +4,7 @@ from functools import lru_cache, partial
 
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.rule import Rule
-from jaxpipe.sharding.rules.common import Groups, batched, linear_in
+from jaxpipe.sharding.rules.common import Groups, Table, batched, linear_in
 
 _NONLINEAR = """
     abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
@@ -54,7 +54,7 @@ def reinterpret(op: Op) -> Rule:
     return batched(op, min(op.inputs[0].ndim, op.outputs[0].ndim))
 
 
-RULES = {
+RULES: Table = {
     **dict.fromkeys(_NONLINEAR.split(), elementwise),
     **{name: partial(elementwise, groups=groups) for name, groups in _LINEAR.items()},
     "bitcast_convert_type": reinterpret,

@@ -4,7 +4,7 @@ from functools import partial
 
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.rule import Rule
-from jaxpipe.sharding.rules.common import Groups, batched, linear_in
+from jaxpipe.sharding.rules.common import Groups, Table, batched, linear_in
 
 
 def _stacked(op: Op, ndim: int = 2, groups: Groups = ()) -> Rule:
@@ -16,7 +16,7 @@ def _fft(op: Op) -> Rule:
     return _stacked(op, len(op.params["fft_lengths"]), ((0,),))
 
 
-RULES = {
+RULES: Table = {
     **dict.fromkeys(("cholesky", "eig", "eigh", "lu", "qr", "svd"), _stacked),
     "lu_pivots_to_permutation": partial(_stacked, ndim=1),
     "triangular_solve": partial(_stacked, groups=((1,),)),

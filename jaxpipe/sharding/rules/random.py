@@ -12,7 +12,7 @@ from jax.extend.random import threefry2x32_p
 
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.rule import Rule, Shard
-from jaxpipe.sharding.rules.common import batched, labels
+from jaxpipe.sharding.rules.common import Table, batched, labels
 from jaxpipe.sharding.rules.elementwise import elementwise, reinterpret
 
 
@@ -62,11 +62,19 @@ def flat_position(coordinates: Sequence[Any], shape: tuple[int, ...]) -> tuple[A
     for coordinate, length in zip(coordinates[1:], map(np.uint32, shape[1:]), strict=True):
         before, low = low, low * length + coordinate
         if math.prod(shape) > 2**32:
-            high = high * length + lax.mulhi(before, length) + (low < coordinate).astype(np.uint32)
+            high = high * length + _high_word(before, length) + (low < coordinate).astype(np.uint32)
     return high, low
 
 
-RULES = {
+def _high_word(x: Any, y: Any) -> Any:
+    """Of a product of uint32s. In jax 0.10, `lax.mulhi` doesn't compile inside `shard_map`."""
+    (x_high, x_low), (y_high, y_low) = ((word >> 16, word & 0xFFFF) for word in (x, y))
+    first = x_high * y_low + (x_low * y_low >> 16)
+    second = x_low * y_high + (first & 0xFFFF)
+    return x_high * y_high + (first >> 16) + (second >> 16)
+
+
+RULES: Table = {
     "random_bits": _draw,
     "random_split": _draw,
     "random_fold_in": _fold_in,

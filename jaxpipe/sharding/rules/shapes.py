@@ -7,7 +7,7 @@ from jax import lax
 
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.sharding.rule import Factors, Rule, Shard
-from jaxpipe.sharding.rules.common import Local, aligned, labels, linear_in, with_local_shape
+from jaxpipe.sharding.rules.common import Local, Table, aligned, labels, linear_in, with_local_shape
 
 
 def _rearranging(op: Op, operand: Factors, result: Factors, local: Local | None = None) -> Rule:
@@ -132,7 +132,7 @@ def _local_iota(shard: Shard) -> Sequence[Any]:
     return [positions.astype(shard.op.outputs[0].dtype)]
 
 
-RULES = {
+RULES: Table = {
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,
