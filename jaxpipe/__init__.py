@@ -1,5 +1,32 @@
 """Turn a JAX train step into a pipelined, sharded program with one decorator."""
 
 from jaxpipe.errors import JaxpipeError, JaxpipeWarning
+from jaxpipe.pipeline.microbatch import microbatched, value_and_grad
+from jaxpipe.pipeline.primitives import boundary
+from jaxpipe.precision import autocast, loss_scaled
+from jaxpipe.runtime.mesh import make_mesh
+from jaxpipe.runtime.transfer import gather
+from jaxpipe.schedules import Schedule
+from jaxpipe.sharding.rule import Rule
+from jaxpipe.sharding.rules import register_rule
+from jaxpipe.sharding.specs import rules, shard
+from jaxpipe.step import Step, parallelize
 
-__all__ = ["JaxpipeError", "JaxpipeWarning"]
+__all__ = [
+    "JaxpipeError",
+    "JaxpipeWarning",
+    "Rule",
+    "Schedule",
+    "Step",
+    "autocast",
+    "boundary",
+    "gather",
+    "loss_scaled",
+    "make_mesh",
+    "microbatched",
+    "parallelize",
+    "register_rule",
+    "rules",
+    "shard",
+    "value_and_grad",
+]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 
 def unclose(jaxpr: Any) -> tuple[Any, Sequence[Any], Sequence[Any]]:
@@ -14,17 +13,14 @@ def unclose(jaxpr: Any) -> tuple[Any, Sequence[Any], Sequence[Any]]:
     return jaxpr, jaxpr.constvars, consts
 
 
-def constants_as_inputs(closed: Any) -> Any:
-    """A closed jaxpr that takes the constants of `closed` as its first inputs."""
-    if hasattr(partial_eval, "convert_constvars_jaxpr"):  # 0.12
-        return partial_eval.convert_constvars_jaxpr(closed)
-    jaxpr = closed.jaxpr
-    opened = jaxpr.replace(
-        constvars=[],
-        invars=[*jaxpr.constvars, *jaxpr.invars],
-        debug_info=jaxpr.debug_info.with_unknown_names(),
+def constants_as_inputs(closed: Any, after: int) -> Any:
+    """A closed jaxpr that takes the constants of `closed` as inputs, `after` its first ones."""
+    jaxpr, constvars, _ = unclose(closed)
+    inputs = [*jaxpr.invars[:after], *constvars, *jaxpr.invars[after:]]
+    names = jaxpr.debug_info.with_unknown_names()
+    return core.ClosedJaxpr(
+        core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names), []
     )
-    return core.ClosedJaxpr(opened, [])
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import enum
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +17,9 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from jaxpipe.ir.layout import Layout
+
+# A line of jaxpipe is never "the user's line".
+source_info_util.register_exclusion(str(Path(__file__).parents[1]) + os.sep)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -104,6 +109,11 @@ class Tag:
     def where(self) -> str:
         """The user's line, such as "train.py:41, in train_step"."""
         return describe_source(self.source) if self.source else ""
+
+
+def users_line() -> str:
+    """Where the user's code is now, in the form of `Tag.where`."""
+    return describe_source(source_info_util.current())
 
 
 def describe_source(source: Any) -> str:

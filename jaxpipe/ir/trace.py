@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.extend import core
 
 from jaxpipe.errors import JaxpipeError, located
 from jaxpipe.ir import compat, evaluate
+from jaxpipe.ir.pin import pin_p
 from jaxpipe.ir.program import Checkpoint, Op, Program, Tag, Value
 
 LOOP = "microbatch_loop"
@@ -114,7 +116,7 @@ class _Reader:
             return reader.inline(called, args, tag, ops)
         if name in ("remat2", "checkpoint"):
             return self.checkpoint(params, args, tag, ops)
-        if name in _CONSTRAINTS and not self.keep_layouts:
+        if name == pin_p.name or (name in _CONSTRAINTS and not self.keep_layouts):
             return _constraints(eqn, args, tag, ops)
         if name == MARK:
             ops.append(Op(MARK, (), (), evaluate.bind, params, tag, primitive=eqn.primitive))
@@ -124,6 +126,10 @@ class _Reader:
                 i for i, p in enumerate(params["branches_platforms"]) if not p or self.platform in p
             )
             return self.inline(params["branches"][index], args[1:], tag, ops)
+        if name == "call_hi_primitive" and self.final:
+            expanded = partial(eqn.primitive.to_lojax, **params)
+            jaxpr = jax.make_jaxpr(expanded)(*(value.struct for value in args))
+            return replace(self, call_site=tag.source).inline(jaxpr, args, tag, ops)
         if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
             return self.inline(_unbatch_while(params, args), args, tag, ops)
 
@@ -203,23 +209,18 @@ def _has_effect(eqn: Any) -> bool:
 
 
 def _constraints(eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> list[Value]:
-    """Every way of asking JAX for a layout, as ops named "sharding_constraint" with a `spec`."""
+    """Every way of asking for a layout, as ops named "sharding_constraint" with a `spec`."""
     params = eqn.params
     shardings = params.get("devices") or [params.get("sharding", params.get("dst_sharding"))]
     results = []
     for value, sharding in zip(args, shardings, strict=True):
-        if isinstance(sharding, jax.NamedSharding) and value.ndim:
-            spec = {"spec": sharding.spec}
-            ops.append(Op("sharding_constraint", (value,), (value.fresh(),), constrain, spec, tag))
+        spec = getattr(sharding, "spec", params.get("spec"))
+        if spec is not None and (value.ndim or len(spec)):
+            parts = (value,), (value.fresh(),), evaluate.bind, {"spec": spec}, tag
+            ops.append(Op("sharding_constraint", *parts, primitive=pin_p))
             value = ops[-1].outputs[0]
         results.append(value)
     return results
-
-
-def constrain(op: Op, x: Any) -> Sequence[Any]:
-    if jax.sharding.get_abstract_mesh().empty:
-        return [x]
-    return [lax.with_sharding_constraint(x, op.params["spec"])]
 
 
 def _unbatch_while(params: Any, args: Sequence[Value]) -> Any:

@@ -1,0 +1,117 @@
+"""Questions about programs: what depends on what, and which ops are the same computation."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.program import Op, Program, Value
+
+Visitor = Callable[[Op, bool, bool], bool]
+
+_LARGEST_COMPARED = 4096
+
+
+def taint(
+    program: Program, tainted: Sequence[bool], visit: Visitor, guarded: bool = False
+) -> list[bool]:
+    """Follows a property from a program's inputs to its outputs, through control flow.
+
+    `visit(op, reads, guarded)` is called for each op without a body. It is told whether the op
+    reads a tainted value, and whether one decides if the op runs. It returns whether the results
+    are tainted. In a loop it may be called again, with more taint.
+    """
+    found = {value for value, flag in zip(program.inputs, tainted, strict=True) if flag}
+    for op in program.ops:
+        flags = [value in found for value in op.inputs]
+        if op.name == "cond":
+            each = [taint(body, flags[1:], visit, guarded or flags[0]) for body in op.bodies]
+            results = [flags[0] or any(same) for same in zip(*each, strict=True)]
+        elif op.name in ("scan", "while"):
+            results = _taint_loop(op, flags, visit, guarded)
+        elif op.bodies and len(op.body.inputs) == len(flags):
+            results = taint(op.body, flags, visit, guarded)
+        else:
+            results = [visit(op, any(flags), guarded)] * len(op.outputs)
+        found.update(value for value, flag in zip(op.outputs, results, strict=True) if flag)
+    return [value in found for value in program.outputs]
+
+
+def _taint_loop(op: Op, flags: list[bool], visit: Visitor, guarded: bool) -> list[bool]:
+    consts, carries, stacked = scan_parts(op, flags)
+    trips = False  # Whether the number of trips is tainted.
+    while True:
+        inputs = [*consts, *carries, *stacked]
+        test = op.name == "while" and taint(op.bodies[0], inputs, visit, guarded or trips)[0]
+        results = taint(op.body, inputs, visit, guarded or test)
+        merged = [a or b or test for a, b in zip(carries, results, strict=False)]
+        if (merged, test) == (carries, trips):
+            return [*carries, *results[len(carries) :]]
+        carries, trips = merged, test
+
+
+def signature(op: Op) -> Hashable:
+    """Equal for two ops only if they compute the same from the same operands."""
+    results = tuple((value.shape, value.dtype, value.weak) for value in op.outputs)
+    bodies = tuple(map(program_signature, op.bodies))
+    return op.name, op.primitive, op.run, _frozen(op.params), results, bodies
+
+
+def program_signature(program: Program) -> Hashable:
+    numbers = {value: i for i, value in enumerate(program.inputs)}
+    ops = []
+    for op in program.ops:
+        ops.append((signature(op), tuple(numbers[value] for value in op.inputs)))
+        for value in op.outputs:
+            numbers[value] = len(numbers)
+    inputs = tuple(value.type for value in program.inputs)
+    return inputs, tuple(ops), tuple(numbers[value] for value in program.outputs)
+
+
+def _frozen(item: Any) -> Hashable:
+    if isinstance(item, str | int | None):
+        return item
+    if isinstance(item, Mapping):
+        return tuple((key, _frozen(value)) for key, value in item.items())
+    if isinstance(item, list | tuple):
+        return tuple(map(_frozen, item))
+    if isinstance(item, Op):
+        return signature(item), tuple(value.type for value in item.inputs)
+    if isinstance(item, float | complex | np.generic | np.ndarray) and (
+        np.size(item) <= _LARGEST_COMPARED
+    ):
+        array = np.asarray(item)  # By bytes: 0.0 == -0.0, and a NaN is not itself.
+        return array.dtype, array.shape, array.tobytes()
+    try:
+        hash(item)
+    except TypeError:
+        return type(item), id(item)
+    return item
+
+
+def is_zero(program: Program, value: Value) -> bool:
+    """Whether `value` is a literal zero, broadcast."""
+    op = program.producers.get(value)
+    if op is not None and op.name in ("broadcast_in_dim", "convert_element_type"):
+        return is_zero(program, op.inputs[0])
+    return op is not None and op.name == "constant" and not value.ndim and op.params["value"] == 0
+
+
+class Groups:
+    """Disjoint sets. Each is named by one of its members."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Any, Any] = {}
+
+    def find(self, item: Any) -> Any:
+        root = item
+        while root in self._parents:
+            root = self._parents[root]
+        while item in self._parents:
+            self._parents[item], item = root, self._parents[item]
+        return root
+
+    def join(self, items: Iterable[Any]) -> None:
+        roots = list(dict.fromkeys(map(self.find, items)))
+        self._parents.update((root, roots[0]) for root in roots[1:])

@@ -1,0 +1,1 @@
+"""Micro-batches, cutting, differentiating, buffers and the tick loop."""

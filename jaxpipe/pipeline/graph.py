@@ -1,0 +1,155 @@
+"""A loss as the cut sees it: a line of nodes, with the values that pass between them.
+
+Most ops *float*: they read only weights, or cheaply derive something from the batch, and go
+wherever they are needed. The others are nodes, and so is each layer of a scan.
+"""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpipe.errors import JaxpipeError, located
+from jaxpipe.ir.costs import cost, is_expensive
+from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.trace import MARK
+from jaxpipe.pipeline.invariants import invariant
+
+
+class Origin(NamedTuple):
+    """The leaf of the step's arguments that a weight is made from, and where it lives now."""
+
+    path: str
+    ndim: int
+    stage: int | None = None
+    pipe_dim: int | None = None
+
+    @staticmethod
+    def of(path: str, leaf: Value, layout: Layout | None, pipe_axis: str | None) -> "Origin":
+        if layout is None:
+            return Origin(path, leaf.ndim)
+        dim = next((dim for dim, axes in enumerate(layout.dims) if pipe_axis in axes), None)
+        return Origin(path, leaf.ndim, layout.stage, dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """An op, or the step of a scan that reads entry `layer` of its stacked inputs."""
+
+    op: Op
+    layer: int | None
+    cost: float
+    weights: tuple[Origin, ...]
+
+    @property
+    def labels(self) -> list[str]:
+        """What a user's pattern is matched against."""
+        return [*(weight.path for weight in self.weights), self.op.tag.scope]
+
+
+class Link(NamedTuple):
+    """Node `target` reads `value` from node `source`."""
+
+    source: int
+    target: int
+    value: Value
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Position `k` is the place just before node `k`. `marks` are the positions of the marks."""
+
+    nodes: Sequence[Node]
+    links: Sequence[Link]
+    marks: Sequence[int]
+
+    @cached_property
+    def crossing(self) -> tuple[np.ndarray, np.ndarray]:
+        """At each position, how many arrays would cross a cut, and how many bytes."""
+        last: dict[Hashable, Link] = {(link.source, link.value): link for link in self.links}
+        steps = np.zeros((len(self.nodes) + 1, 2), np.int64)
+        for source, target, value in last.values():
+            steps[source + 1] += value.size > 1, value.nbytes
+            steps[target + 1] -= value.size > 1, value.nbytes
+        counts, sizes = steps.cumsum(0).T
+        return counts, sizes
+
+    def narrowest(self, after: int, until: int) -> int:
+        """The position between two nodes where least crosses; of equal ones, the last."""
+        return until - int(self.crossing[1][until:after:-1].argmin())
+
+
+def is_weight(value: Value) -> bool:
+    quantized = jnp.issubdtype(value.dtype, jnp.integer) and value.dtype.itemsize == 1
+    return value.ndim > 0 and (value.is_inexact or quantized)
+
+
+def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collection[Value]) -> Graph:
+    """`origins` has the whole inputs of `body`. A gradient flows through the `active` values."""
+    same = invariant(body.ops, origins)
+    weights = {value: (origin,) for value, origin in origins.items() if is_weight(value)}
+    weightless = {value for value in body.inputs if value not in weights and value not in active}
+    nodes: list[Node] = []
+    links: list[Link] = []
+    marks: list[int] = []
+    made_by: dict[Value, int] = {}
+
+    for op in body.ops:
+        if op.name == MARK:
+            marks.append(len(nodes))
+            continue
+        marked = _is_marked(op)
+        read = tuple(dict.fromkeys(w for value in op.inputs for w in weights.get(value, ())))
+        cheap = weightless.issuperset(op.inputs) and not (op.effect or is_expensive(op))
+        if not marked and (cheap or (op.outputs and op.outputs[0] in same)):
+            weightless.update(op.outputs if cheap else ())
+            weights.update((value, read) for value in op.outputs if value.ndim and read)
+            continue
+
+        layers = _layers(op, marked, weights)
+        gradients = sum(value in active for value in op.inputs)
+        each = cost(op) * (1 + min(gradients, 2)) / len(layers)
+        first, last = len(nodes), len(nodes) + len(layers) - 1
+        nodes += [Node(op, layer, each, read) for layer in layers]
+        links += [Link(made_by[value], first, value) for value in op.inputs if value in made_by]
+        if layers != [None]:
+            consts, carries, stacked = scan_parts(op, op.inputs)
+            links += [Link(i, i + 1, value) for i in range(first, last) for value in carries]
+            links += [Link(made_by[v], last, v) for v in (*consts, *stacked) if v in made_by]
+        if marked:
+            start = first + _mark_ends_layer(op)
+            marks += range(start, start + len(layers))
+        made_by.update(dict.fromkeys(op.outputs, last))
+    return Graph(nodes, links, marks)
+
+
+def _layers(op: Op, marked: bool, weights: Collection[Value]) -> Sequence[int | None]:
+    """The layers of a scan that can be cut, in the order they run. Any other op has one, None."""
+    if op.name == "scan" and op.params["length"]:
+        if marked or any(value in weights for value in scan_parts(op, op.inputs)[2]):
+            return list(range(op.params["length"]))[:: -1 if op.params["reverse"] else 1]
+    return [None]
+
+
+def _is_marked(op: Op) -> bool:
+    """Whether `op` is a scan with a mark in it. A mark that no cut could follow is refused."""
+    marks = [inner for inner in op.walk() if inner.name == MARK]
+    if marks and op.name != "scan":
+        message = (
+            f"A boundary inside {op.name} can't be a cut: its two sides would run on different "
+            f"ranks. Move the mark out of the {op.name}."
+        )
+        raise JaxpipeError(located(message, marks[0].tag.where))
+    return bool(marks) and op.params["length"] > 0
+
+
+def _mark_ends_layer(scan: Op) -> bool:
+    """A scan is cut between layers: at the end nearer to its mark."""
+    ops = scan.body.ops
+    last = max(i for i, op in enumerate(ops) if any(inner.name == MARK for inner in op.walk()))
+    return sum(map(cost, ops[: last + 1])) >= sum(map(cost, ops[last + 1 :]))

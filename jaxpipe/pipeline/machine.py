@@ -1,0 +1,123 @@
+"""Everything that the tick loop needs to know, worked out before any of it is traced."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpipe.ir.program import Op
+from jaxpipe.pipeline.buffers import (
+    Buffers,
+    Lane,
+    Place,
+    Pool,
+    Wire,
+    allocate,
+    arrival,
+    job_ticks,
+    lifetime,
+    pool_for,
+)
+from jaxpipe.pipeline.reductions import SUMS
+from jaxpipe.pipeline.routines import Routine, find_routines, total_ranks
+from jaxpipe.schedules import Table
+
+_WORTH_FLATTENING = 1.25
+
+
+class Trip(NamedTuple):
+    """A wire's payload on its way. A `late` one leaves a tick after it is made, beside a job."""
+
+    wire: Wire
+    late: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """A loop, ready to run.
+
+    Attributes:
+      jobs: `[tick, rank]` holds the number of a routine or -1, the micro-batch, and the
+        routine's columns.
+      arrivals: For each trip, `[tick, rank]` is the inbox slot for what arrives before that tick.
+      departures: For each trip, whether any rank sends something in each tick.
+      pooled: The totals that lie flattened in a pool, because ranks' shapes differ.
+    """
+
+    table: Table
+    routines: Sequence[Routine]
+    buffers: Buffers
+    jobs: np.ndarray
+    arrivals: Mapping[Trip, np.ndarray]
+    departures: Mapping[Trip, np.ndarray]
+    pooled: Mapping[int, Place]
+
+    @property
+    def pool_rows(self) -> dict[Pool, int]:
+        """The length of each pool of totals."""
+        rows: dict[Pool, int] = defaultdict(int)
+        for place in self.pooled.values():
+            rows[place.pool] = max(rows[place.pool], place.offset + place.rows)
+        return dict(rows)
+
+
+def build_machine(loop: Op, platform: str) -> Machine:
+    table: Table = loop.params["table"]
+    # An accelerator's memory is tiled, and rows of one tile can be addressed without a shuffle.
+    lane = () if platform == "cpu" else (8, 128)
+    buffers = allocate(loop.body, table, lane)
+    routines = find_routines(loop, buffers)
+    jobs = _job_table(table, routines, buffers)
+    return Machine(
+        table, routines, buffers, jobs, *_trips(table, buffers), _pool_totals(loop, lane)
+    )
+
+
+def _job_table(table: Table, routines: Sequence[Routine], buffers: Buffers) -> np.ndarray:
+    entries = {}
+    for number, routine in enumerate(routines):
+        for task, columns in routine.columns.items():
+            each = [buffers.starts[b, pool] if pool else buffers.slots[b] for b, pool in columns]
+            count = table.microbatches
+            entries[task] = np.array([[number] * count, range(count), *each]).T
+    width = max((entry.shape[1] for entry in entries.values()), default=2)
+    jobs = np.full((len(table.ticks), table.ranks, width), -1, np.int32)
+    for job, tick in job_ticks(table).items():
+        if (entry := entries.get((job.kind, job.chunk))) is not None:
+            jobs[tick, table.placement[job.chunk], : entry.shape[1]] = entry[job.microbatch]
+    return jobs
+
+
+def _trips(table: Table, buffers: Buffers) -> tuple[dict[Trip, np.ndarray], dict[Trip, np.ndarray]]:
+    ticks, shape = job_ticks(table), (len(table.ticks), table.ranks)
+    arrivals: dict[Trip, np.ndarray] = {}
+    departures: dict[Trip, np.ndarray] = defaultdict(lambda: np.zeros(len(table.ticks), bool))
+    for bundle, slots in buffers.slots.items():
+        assert isinstance(wire := bundle.use, Wire)
+        for microbatch, slot in enumerate(slots):
+            written, first_read, _ = lifetime(bundle, microbatch, ticks)
+            tick = arrival(written, first_read)
+            trip = Trip(wire, late=tick > written + 1)
+            if trip not in arrivals:
+                arrivals[trip] = np.full(shape, buffers.inboxes[wire] - 1, np.int32)
+            arrivals[trip][tick, bundle.rank] = slot
+            departures[trip][tick - 1] = True
+    return dict(sorted(arrivals.items())), dict(departures)
+
+
+def _pool_totals(loop: Op, lane: Lane) -> dict[int, Place]:
+    """Totals of different ranks may overlap. Those that most ranks have are laid down first."""
+    ranks = total_ranks(loop)
+    sums = [i for i, kind in enumerate(loop.params["kinds"]) if kind in SUMS]
+    ends: dict[tuple[Pool, int], int] = defaultdict(int)
+    places = {}
+    for i in sorted(sums, key=lambda i: -len(ranks[i])):
+        pool, rows = pool_for(loop.outputs[i], "totals", lane)
+        offset = max(ends[pool, rank] for rank in ranks[i])
+        ends.update({(pool, rank): offset + rows for rank in ranks[i]})
+        places[i] = Place(pool, offset, rows)
+    pools = {pool for pool, _ in ends}
+    flat = sum(p.row_bytes * max(n for (q, _), n in ends.items() if q == p) for p in pools)
+    return places if sum(loop.outputs[i].nbytes for i in sums) > _WORTH_FLATTENING * flat else {}

@@ -1,0 +1,90 @@
+"""Where a graph may be cut: at marks, at a user's pattern, or where little data crosses."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.analysis import Groups
+from jaxpipe.ir.costs import is_expensive
+from jaxpipe.pipeline.graph import Graph, Node
+
+Segments = Sequence[Sequence[int]]
+"""The nodes of each segment. A node reads only from its own segment and earlier ones."""
+
+
+def between(graph: Graph, positions: Sequence[int]) -> Segments:
+    return [range(a, b) for a, b in itertools.pairwise([0, *positions, len(graph.nodes)])]
+
+
+def pattern_positions(graph: Graph, pattern: re.Pattern[str]) -> list[int]:
+    """Where the text that `pattern` matches changes."""
+    positions, current, last = [], None, None
+    for i, node in enumerate(graph.nodes):
+        match = next(filter(None, map(pattern.search, node.labels)), None)
+        if match and (match.group(), node.layer) != current:
+            current = match.group(), node.layer
+            positions += [] if last is None else [graph.narrowest(last, i)]
+        if match or node.weights:
+            last = i
+    if current is None:
+        raise no_match(graph, pattern)
+    return positions
+
+
+def no_match(graph: Graph, pattern: re.Pattern[str]) -> JaxpipeError:
+    paths = list(dict.fromkeys(weight.path for node in graph.nodes for weight in node.weights))
+    return JaxpipeError(
+        f"The cut's pattern {pattern.pattern!r} matches no parameter path and no name scope. "
+        f"Paths look like {', '.join(map(repr, paths[:4]))}."
+    )
+
+
+def automatic_positions(graph: Graph) -> Iterator[list[int]]:
+    """Sets of possible cuts, each finer than the one before.
+
+    They are: between layers, as the weights' paths number them; wherever fewer arrays cross than
+    nearby, such as between attention and MLP; between any two products; between any two weights.
+    """
+    readers = [i for i, node in enumerate(graph.nodes) if node.weights or node.layer is not None]
+    products = [i for i in readers if _is_product(graph.nodes[i])]
+    gaps = list(itertools.pairwise(products))
+    positions = [graph.narrowest(a, b) for a, b in gaps]
+    counts = [graph.crossing[0][position] for position in positions]
+    narrow = [i for i, n in enumerate(counts) if n == min(counts[max(i - 1, 0) : i + 2])]
+    yield [positions[i] for i in narrow if len({_layer(graph.nodes[j]) for j in gaps[i]}) > 1]
+    yield [positions[i] for i in narrow]
+    yield positions
+    yield [graph.narrowest(a, b) for a, b in itertools.pairwise(readers)]
+
+
+def _is_product(node: Node) -> bool:
+    return node.layer is not None or node.op.name == "gather" or is_expensive(node.op)
+
+
+def _layer(node: Node) -> tuple[int | None, str]:
+    """A path up to the end of its first number, such as "layers/3"."""
+    path = node.weights[0].path if node.weights else ""
+    return node.layer, re.sub(r"(?<=\d)\D.*", "", path)
+
+
+def side_by_side(graph: Graph, segments: Segments, at_least: int) -> Segments:
+    """`segments`, merged by depth if the loss runs several models one after the other.
+
+    Cut in program order, a reference model and a trained one would get half of the ranks each,
+    and a model that is called twice would need its weights on two ranks.
+    """
+    segment_of = {node: i for i, segment in enumerate(segments) for node in segment}
+    parts = Groups()
+    for link in graph.links:
+        if segment_of[link.source] == segment_of[link.target]:
+            parts.join(link[:2])
+    depths: dict[int, int] = defaultdict(int)
+    for source, target, _ in sorted(graph.links, key=lambda link: link.target):
+        if (part := parts.find(target)) != parts.find(source):
+            depths[part] = max(depths[part], depths[parts.find(source)] + 1)
+    merged: list[list[int]] = [[] for _ in range(max(depths.values(), default=0) + 1)]
+    for node in segment_of:
+        merged[depths[parts.find(node)]].append(node)
+    return merged if at_least <= len(merged) <= 0.75 * len(segments) else segments

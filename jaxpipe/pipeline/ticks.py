@@ -1,0 +1,246 @@
+"""The tick loop: a `scan` over a schedule's table, in which each rank runs its own jobs.
+
+In a tick, what has arrived goes into the inboxes, late hand-offs set off, each rank runs its job,
+and urgent hand-offs follow. Every job has a guard of its own that carries only what it writes:
+one switch over all state would make XLA copy the stashes. No hand-off is under such a guard.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxpipe.ir.evaluate import evaluate
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.trace import LOOP
+from jaxpipe.pipeline import reductions
+from jaxpipe.pipeline.buffers import Place, Pool, Wire
+from jaxpipe.pipeline.machine import Machine, Trip, build_machine
+from jaxpipe.pipeline.routines import Added, Operand, Routine, Sent, Stored
+from jaxpipe.sharding.lowering import permute
+
+State = dict[Hashable, Any]
+"""A stash or an inbox by its pool, a total by its number, a payload by its trip and pool."""
+
+_JOB_NAMES = {"F": "forward", "B": "backward", "W": "weight_gradient"}
+
+
+def lower_loops(program: Program, pipe_axis: str | None, platform: str) -> Program:
+    """Makes each loop runnable on a device."""
+
+    def lower(loop: Op) -> Op:
+        if "table" not in loop.params:
+            return replace(loop, run=_run_on_one_rank)
+        added = {"machine": build_machine(loop, platform), "axis": pipe_axis, "platform": platform}
+        return replace(loop, run=_run_pipeline, params={**loop.params, **added})
+
+    return program.with_ops([lower(op) if op.name == LOOP else op for op in program.ops])
+
+
+def _run_on_one_rank(loop: Op, seed: Any, coefficients: Any, *args: Any) -> Sequence[Any]:
+    whole = loop.params["whole"]
+    body = partial(evaluate, loop.body, *args[:whole])
+    return reductions.accumulate(
+        body, args[whole:], loop.params["kinds"], loop.outputs, coefficients
+    )
+
+
+def _run_pipeline(loop: Op, seed: Any, coefficients: Any, *args: Any) -> Sequence[Any]:
+    return _TickLoop(loop, loop.params["machine"], coefficients, args).run()
+
+
+@dataclass(frozen=True)
+class _TickLoop:
+    loop: Op
+    machine: Machine
+    coefficients: Any
+    args: Sequence[Any]
+
+    def run(self) -> list[Any]:
+        machine, period = self.machine, self.machine.table.period
+        rank = lax.axis_index(self.loop.params["axis"])
+
+        def by_iteration(table: Any) -> Any:
+            return table.reshape(-1, period, *table.shape[1:])
+
+        columns = (
+            jnp.asarray(machine.jobs)[:, rank],
+            [jnp.asarray(slots)[:, rank] for slots in machine.arrivals.values()],
+            [machine.departures[trip] for trip in machine.arrivals],
+        )
+        start = self.start()
+
+        def iteration(carried: list[Any], rows: Any) -> tuple[list[Any], None]:
+            state = dict(zip(start, carried, strict=True))
+            for phase in range(period):
+                self.tick(state, phase, *jax.tree.map(lambda row, i=phase: row[i], rows))
+            return [state[key] for key in start], None
+
+        end, _ = lax.scan(iteration, list(start.values()), jax.tree.map(by_iteration, columns))
+        state = dict(zip(start, end, strict=True))
+        return [self.total(state, number) for number in range(len(self.loop.outputs))]
+
+    def start(self) -> State:
+        """What the loop carries."""
+        buffers, state = self.machine.buffers, State()
+        for pool, rows in buffers.rows.items():
+            slots = (buffers.inboxes[pool.use],) if isinstance(pool.use, Wire) else ()
+            state[pool] = _uninitialized((*slots, rows, *pool.row), pool.dtype)
+        for trip in self.machine.arrivals:
+            state |= self.payload(("arrived", trip), trip.wire)
+            if trip.late and trip.wire.phase == self.machine.table.period - 1:
+                state |= self.payload("outbox", trip.wire)
+        for pool, rows in self.machine.pool_rows.items():
+            state[pool] = jnp.zeros((rows, *pool.row), pool.dtype)
+        for number, total in enumerate(self.loop.outputs):
+            if number not in self.machine.pooled:
+                state[number] = reductions.start(self.loop.params["kinds"][number], total)
+        return state
+
+    def pools(self, wire: Wire) -> list[Pool]:
+        return [pool for pool in self.machine.buffers.rows if pool.use == wire]
+
+    def payload(self, name: Hashable, wire: Wire) -> State:
+        rows = self.machine.buffers.rows
+        return {(name, p): jnp.zeros((rows[p], *p.row), p.dtype) for p in self.pools(wire)}
+
+    def tick(self, state: State, phase: int, job: Any, slots: Any, departs: Any) -> None:
+        machine, period = self.machine, self.machine.table.period
+        trips = list(zip(machine.arrivals, slots, departs, strict=True))
+        for trip, slot, _ in trips:
+            if (trip.wire.phase + 1 + trip.late) % period == phase:
+                for pool in self.pools(trip.wire):
+                    arrived = state[("arrived", trip), pool]
+                    state[pool] = lax.dynamic_update_index_in_dim(state[pool], arrived, slot, 0)
+        for trip, _, due in trips:
+            if trip.late and (trip.wire.phase + 1) % period == phase:
+                self.hand_off(state, trip, due)
+
+        for wire in machine.buffers.inboxes:
+            if wire.phase == phase:
+                state |= self.payload("outbox", wire)
+        for number, routine in enumerate(machine.routines):
+            if "FBW".index(routine.kind) % period == phase:
+                self.guarded(state, routine, job[0] == number, job)
+
+        for trip, _, due in trips:
+            if not trip.late and trip.wire.phase == phase:
+                self.hand_off(state, trip, due)
+
+    def hand_off(self, state: State, trip: Trip, due: Any) -> None:
+        """`due` is the same on every rank, so it may guard a `ppermute`."""
+        ranks, shift, pools = self.machine.table.ranks, trip.wire.shift, self.pools(trip.wire)
+        senders = {bundle.rank for bundle in self.machine.buffers.slots if bundle.use == trip.wire}
+        pairs = [((rank - shift) % ranks, rank) for rank in sorted(senders)]
+        payload = [state["outbox", pool] for pool in pools]
+
+        def send(payload: list[Any]) -> list[Any]:
+            with jax.named_scope("hand_off"):
+                return [permute(x, self.loop.params["axis"], pairs) for x in payload]
+
+        # On an accelerator a guard would keep a late hand-off from overlapping the job.
+        overlaps = trip.late and self.loop.params["platform"] != "cpu"
+        if shift and (overlaps or self.machine.table.period == 2):
+            payload = send(payload)
+        elif shift:
+            payload = lax.cond(due, send, lambda same: same, payload)
+        state |= {(("arrived", trip), pool): x for pool, x in zip(pools, payload, strict=True)}
+
+    def guarded(self, state: State, routine: Routine, due: Any, job: Any) -> None:
+        keys = list(dict.fromkeys(map(self.key, routine.sinks)))
+
+        def run(job: Any, written: list[Any]) -> list[Any]:
+            mine = state | dict(zip(keys, written, strict=True))
+            chunks = "_".join(str(chunk) for _, chunk in sorted(routine.columns))
+            with jax.named_scope(f"{_JOB_NAMES[routine.kind]}_chunk_{chunks}"):
+                each = zip(routine.sources, routine.program.inputs, strict=True)
+                inputs = [self.read(mine, source, value, job) for source, value in each]
+                for sink, x in zip(routine.sinks, evaluate(routine.program, *inputs), strict=True):
+                    mine[self.key(sink)] = self.write(mine, sink, x, job)
+            return [mine[key] for key in keys]
+
+        guard = _by_while if self.loop.params["platform"] in ("gpu", "cuda", "rocm") else _by_cond
+        state.update(zip(keys, guard(due, run, job, [state[key] for key in keys]), strict=True))
+
+    def key(self, sink: Stored | Sent | Added) -> Hashable:
+        if isinstance(sink, Added):
+            place = self.machine.pooled.get(sink.number)
+            return place.pool if place else sink.number
+        return ("outbox", sink.place.pool) if isinstance(sink, Sent) else sink.place.pool
+
+    def read(self, state: State, source: Operand | Stored, value: Value, job: Any) -> Any:
+        if isinstance(source, Operand):
+            x = self.args[source.number]
+            return x if source.number < self.loop.params["whole"] else _index(x, job[1])
+        place, slot = source.place, job[2 + source.column]
+        if isinstance(place.pool.use, Wire):
+            return _load(_index(state[place.pool], slot), place, 0, value)
+        return _load(state[place.pool], place, slot, value)
+
+    def write(self, state: State, sink: Stored | Sent | Added, x: Any, job: Any) -> Any:
+        buffer = state[self.key(sink)]
+        if not isinstance(sink, Added):
+            start = job[2 + sink.column] if isinstance(sink, Stored) else 0
+            return _store(buffer, sink.place, start, x)
+        update = partial(reductions.update, self.loop.params["kinds"][sink.number])
+        if place := self.machine.pooled.get(sink.number):
+            sofar = lax.dynamic_slice_in_dim(buffer, place.offset, place.rows)
+            total = update(sofar, _as_rows(x, place), job[1], self.coefficients)
+            return lax.dynamic_update_slice_in_dim(buffer, total, place.offset, 0)
+        return update(buffer, x, job[1], self.coefficients)
+
+    def total(self, state: State, number: int) -> Any:
+        place = self.machine.pooled.get(number)
+        return (
+            _load(state[place.pool], place, 0, self.loop.outputs[number])
+            if place
+            else state[number]
+        )
+
+
+def _by_cond(due: Any, run: Callable[..., Any], job: Any, written: list[Any]) -> list[Any]:
+    return lax.cond(due, partial(run, job), lambda same: same, written)
+
+
+def _by_while(due: Any, run: Callable[..., Any], job: Any, written: list[Any]) -> list[Any]:
+    """A loop of no trips or one. On a GPU, a `cond` would copy the stashes."""
+
+    def once(carried: Any) -> Any:
+        # The job's row is carried, or XLA could move the whole job out of the loop.
+        _, row, written = carried
+        return np.False_, row + 1, run(row, written)
+
+    return lax.while_loop(lambda carried: carried[0], once, (due, job, written))[2]
+
+
+def _uninitialized(shape: tuple[int, ...], dtype: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return jnp.zeros(shape, dtype) if is_key else lax.empty(shape, dtype)
+
+
+def _index(x: Any, i: Any) -> Any:
+    return lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
+
+
+def _as_rows(x: Any, place: Place) -> Any:
+    shape = place.rows, *place.pool.row
+    if spare := math.prod(shape) - jnp.size(x):
+        x = jnp.pad(jnp.ravel(x), (0, spare))
+    return lax.reshape(x, shape)
+
+
+def _store(buffer: Any, place: Place, start: Any, x: Any) -> Any:
+    rows, first = _as_rows(x, place), start + place.offset
+    return lax.dynamic_update_slice_in_dim(buffer, rows, first, 0, allow_negative_indices=False)
+
+
+def _load(buffer: Any, place: Place, start: Any, value: Value) -> Any:
+    first = start + place.offset
+    rows = lax.dynamic_slice_in_dim(buffer, first, place.rows, allow_negative_indices=False)
+    return (rows if rows.size == value.size else rows.ravel()[: value.size]).reshape(value.shape)

@@ -1,0 +1,1 @@
+"""Meshes, placing state and checkpoints."""

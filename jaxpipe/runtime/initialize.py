@@ -1,0 +1,35 @@
+"""Building state where it will live, so that no device ever holds all of it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from jaxpipe.ir.evaluate import evaluate
+from jaxpipe.ir.program import Program
+from jaxpipe.ir.rewrite import prune
+from jaxpipe.runtime import transfer
+
+
+def initialize(program: Program, shardings: Sequence[NamedSharding]) -> list[jax.Array]:
+    """The results of `program`, which has no inputs. Each rank computes only its own."""
+    leaves: dict[int, jax.Array] = {}
+    by_mesh = defaultdict(list)
+    for i, (value, sharding) in enumerate(zip(program.outputs, shardings, strict=True)):
+        op = program.producers[value]
+        if op.name == "constant" and value.ndim:  # Loaded, not computed: it needs no compiling.
+            [leaves[i]] = transfer.put([op.params["value"]], [sharding])
+        else:
+            by_mesh[sharding.mesh].append(i)
+    for numbers in by_mesh.values():
+        part = prune(replace(program, outputs=tuple(program.outputs[i] for i in numbers)))
+        leaves.update(zip(numbers, _run(part, [shardings[i] for i in numbers]), strict=True))
+    return [leaves[i] for i in range(len(shardings))]
+
+
+def _run(program: Program, shardings: Sequence[NamedSharding]) -> list[Any]:
+    return jax.jit(partial(evaluate, program), out_shardings=list(shardings))()

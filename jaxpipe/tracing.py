@@ -1,0 +1,183 @@
+"""The trace pass: from a user's step and the types of its arguments to a program."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType
+from jax.tree_util import GetAttrKey, PyTreeDef
+
+from jaxpipe.arguments import argument_names, named_leaves, slashed
+from jaxpipe.errors import JaxpipeError, warn
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.trace import from_jaxpr
+from jaxpipe.runtime.mesh import Stages
+
+_LARGE_CONSTANT = 2**20
+
+
+@dataclass(frozen=True)
+class Call:
+    """The types of a step's arguments. Two calls that are equal trace alike.
+
+    Attributes:
+      tree: Of `(args, kwargs)`, with None for each static argument.
+      types: The shape, dtype and weakness of each leaf.
+      static: The position, type and value of each static argument.
+    """
+
+    tree: PyTreeDef
+    types: tuple[tuple[tuple[int, ...], Any, bool], ...]
+    static: tuple[tuple[int, type, Any], ...]
+
+    @cached_property
+    def abstract(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.tree.unflatten([Value(*each).struct for each in self.types])
+
+    def arguments(self, fn: Callable[..., Any]) -> list[tuple[str, Any]]:
+        """Each argument, abstract, with the name that `fn` gives it. Keywords come last."""
+        args, kwargs = self.abstract
+        return [*zip(argument_names(fn, len(args)), args, strict=True), *sorted(kwargs.items())]
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An input of a step's program.
+
+    Attributes:
+      name: For messages, such as "params['w']".
+      path: For patterns, such as "layers/3/w".
+      argument: The position of the argument that it is in.
+    """
+
+    name: str
+    path: str
+    argument: int
+
+
+@dataclass(frozen=True)
+class Traced:
+    program: Program
+    leaves: Sequence[Leaf]
+    result_tree: PyTreeDef
+
+
+@contextlib.contextmanager
+def under_mesh(mesh: AbstractMesh | None) -> Iterator[None]:
+    """Replaces the user's ambient mesh, which would be baked into whatever is traced."""
+    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(mesh or AbstractMesh((), ())):
+        yield
+
+
+def tracing_meshes(stages: Stages) -> list[AbstractMesh | None]:
+    """The ambient meshes to try a step under.
+
+    With Auto axes, a constraint or a `shard_map` can name axes, and types carry no layout. Code
+    that passes `out_sharding` needs its Explicit axes. Flax, if its annotations name axes that
+    this mesh lacks, works only without a mesh.
+    """
+    mesh = stages.mesh.abstract_mesh
+    auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    return list(dict.fromkeys([auto, mesh, None]))
+
+
+def trace_step(fn: Callable[..., Any], call: Call, platform: str) -> Traced:
+    def flat(*leaves: Any) -> Any:
+        args, kwargs = call.tree.unflatten(leaves)
+        boxes = _attributes((args, kwargs))
+        given = list(args)
+        for position, _, value in call.static:
+            given[position] = value
+        result = fn(*given, **kwargs)
+        _refuse_lost_mutation(fn, boxes, (args, kwargs), result)
+        return result
+
+    jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*jax.tree.leaves(call.abstract))
+    program = prune(from_jaxpr(jaxpr, final=True, platform=platform))
+    leaves = [
+        Leaf(name + jax.tree_util.keystr(path), slashed(path) or name, position)
+        for position, (name, tree) in enumerate(call.arguments(fn))
+        for path, _ in jax.tree_util.tree_leaves_with_path(tree)
+    ]
+    program = program.with_ops(
+        [_on_host(op) if op.name == "constant" else op for op in program.ops]
+    )
+    return Traced(program, leaves, jax.tree.structure(shapes))
+
+
+def _attributes(tree: Any) -> dict[Any, Any]:
+    """The leaves that are attributes of objects, which a function can set in place."""
+    leaves = jax.tree_util.tree_leaves_with_path(tree)
+    return {path: leaf for path, leaf in leaves if isinstance(path[-1], GetAttrKey)}
+
+
+def _refuse_lost_mutation(fn: Any, before: dict[Any, Any], arguments: Any, result: Any) -> None:
+    returned = set(map(id, jax.tree.leaves(result)))
+    for path, leaf in _attributes(arguments).items():
+        if leaf is not before.get(path, leaf) and id(leaf) not in returned:
+            position = getattr(path[1], "idx", None)
+            names = argument_names(fn, len(arguments[0]))
+            name = path[1].key if position is None else names[position]
+            raise JaxpipeError(
+                f"The step changes {name}{jax.tree_util.keystr(path[2:])} in place, and doesn't "
+                f"return it, so the change would be lost. Return {name}, and pass it to the next call."
+            )
+
+
+def _on_host(constant: Op) -> Op:
+    """An array that the step closes over becomes part of the program, whatever device it is on."""
+    array, [value] = constant.params["value"], constant.outputs
+    if isinstance(array, jax.core.Tracer):
+        raise JaxpipeError(
+            "The step closes over a traced value. Call it outside jit, grad and vmap."
+        )
+    if value.nbytes >= _LARGE_CONSTANT:
+        warn(
+            f"The step closes over a {value.dtype} array of shape {value.shape} "
+            f"({value.nbytes / 2**20:.0f} MiB). It is compiled into the program, whole, on every "
+            "device. Pass it as an argument.",
+            constant.tag.where,
+        )
+    if not isinstance(array, jax.Array) or value.is_key:
+        return constant
+    if not array.is_fully_addressable and not array.is_fully_replicated:
+        raise JaxpipeError(
+            "The step closes over an array that spans hosts. Pass it as an argument."
+        )
+    return replace(constant, params={"value": np.asarray(array)})
+
+
+def describe_call(
+    fn: Any, args: Sequence[Any], kwargs: Any, static: Sequence[int]
+) -> tuple[Call, list[Any]]:
+    """The types of a call, and its leaves."""
+    dynamic = tuple(None if i in static else arg for i, arg in enumerate(args))
+    leaves, tree = jax.tree.flatten((dynamic, kwargs))
+    try:
+        types = tuple([(t.shape, t.dtype, t.weak_type) for t in map(jax.typeof, leaves)])
+        fixed = tuple((i, type(args[i]), args[i]) for i in static)
+        hash(fixed)
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise _bad_argument(fn, args, kwargs, static, error) from None
+    return Call(tree, types, fixed), leaves
+
+
+def _bad_argument(
+    fn: Any, args: Sequence[Any], kwargs: Any, static: Sequence[int], error: Exception
+) -> JaxpipeError:
+    named = [*zip(argument_names(fn, len(args)), args, strict=True), *kwargs.items()]
+    for position, (name, argument) in enumerate(named):
+        for path, leaf in [] if position in static else named_leaves(name, argument):
+            if not isinstance(leaf, jax.ShapeDtypeStruct) and not jax.extend.core.valid_jaxtype(
+                leaf
+            ):
+                return JaxpipeError(
+                    f"{path} is a {type(leaf).__name__} that JAX can't take as an array. "
+                    "Close over it, or name its argument in static_argnums."
+                )
+    return JaxpipeError(f"Arguments must be arrays, and static ones hashable: {error}.")
