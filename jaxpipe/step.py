@@ -16,6 +16,7 @@ from jaxpipe.ir.trace import from_jaxpr
 from jaxpipe.options import Options
 from jaxpipe.pipeline.choice import Cut
 from jaxpipe.pipeline.differentiate import Remat
+from jaxpipe.report import Plan, make_plan
 from jaxpipe.runtime.executable import Executable
 from jaxpipe.runtime.initialize import initialize
 from jaxpipe.schedules import Schedule
@@ -126,6 +127,10 @@ class Step:
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The lowered program. The arguments may be abstract."""
         return self._executable(args, kwargs)[0].lowered
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What the step will do, found without compiling it. The arguments may be abstract."""
+        return make_plan(self._executable(args, kwargs)[0].compilation)
 
     def _need_devices(self, to: str) -> None:
         if not isinstance(self._options.mesh, Mesh):

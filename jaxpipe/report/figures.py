@@ -1,0 +1,133 @@
+"""A plan's figures, as plain data. All bytes are those of one device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A part of the model.
+
+    Attributes:
+      loop: The position of its loop in `Plan.loops`.
+      index: Its position in the model.
+      weights: The paths of the weights that it reads, other than those in `layers`.
+      layers: For the path of each stack that it scans over, the layers that it runs.
+      cost: Estimated operations for one micro-batch, with memory traffic counted in.
+    """
+
+    loop: int
+    index: int
+    weights: tuple[str, ...]
+    layers: Mapping[str, tuple[int, ...]]
+    cost: int
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A place on the pipe axis, and the bytes that it needs. `Memory` has what it allocates."""
+
+    chunks: tuple[Chunk, ...]
+    cost: int
+    state: int
+    gradients: int
+    stash: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What every device allocates. All run one program, so this includes filler.
+
+    Attributes:
+      state: The arguments that are weights, or are fed back.
+      gradients: The loops' accumulators.
+      stash: Activations and hand-offs that wait for a later job.
+      arguments: `state` and all other arguments.
+      total: An estimate of the peak: the arguments, and all else that is live at the same time.
+    """
+
+    state: int
+    gradients: int
+    stash: int
+    arguments: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A micro-batch loop, simulated in lock step on estimated costs.
+
+    Attributes:
+      schedule: The schedule's name, or None for a loop that is not pipelined.
+      duration: In the unit of a chunk's cost.
+      efficiency: The share of `duration` in which the average rank is busy.
+      idle: For each rank, the share in which it is not.
+      peak_activations: For each rank, in micro-batches of its part of the model.
+    """
+
+    where: str
+    schedule: str | None
+    microbatches: int
+    duration: float
+    efficiency: float
+    idle: tuple[float, ...]
+    peak_activations: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective of the emitted program.
+
+    Attributes:
+      kind: The name of JAX's primitive.
+      shape: Of one device's operand.
+      phase: "forward", "backward" or "weight gradient" in a job, "hand-off" between jobs, and
+        "step" outside the loops.
+      runs: How often each rank runs it in a step.
+      sent: The bytes that a device of the busiest rank sends in a step, if devices form a ring.
+      conditional: Whether it is in a user's `cond` or `while`, which counts as running once.
+      where: The user's line.
+    """
+
+    kind: str
+    axes: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    phase: str
+    runs: tuple[int, ...]
+    sent: int
+    conditional: bool
+    where: str
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Weights that travel in every step, and the bytes that a device sends for them."""
+
+    weights: tuple[str, ...]
+    reason: str
+    axes: tuple[str, ...]
+    sent: int
+
+
+@dataclass(frozen=True)
+class Unruled:
+    """A primitive without a sharding rule: its operands are gathered, and every device runs it."""
+
+    primitive: str
+    where: str
+
+
+@dataclass(frozen=True)
+class Figures:
+    """See `Plan`."""
+
+    name: str
+    mesh: Mapping[str, int]
+    loops: tuple[Loop, ...]
+    ranks: tuple[Rank, ...]
+    memory: Memory
+    collectives: tuple[Collective, ...]
+    moved: tuple[Transfer, ...]
+    gathered: tuple[Transfer, ...]
+    unruled: tuple[Unruled, ...]

@@ -1,0 +1,73 @@
+"""Users' names and the plan's numbers, made short and safe to show."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Control characters become escapes: a terminal would obey them, and XML forbids them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1000:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:,.1f} TiB"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Such as "0-3,7"."""
+    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
+
+
+def compact(paths: Iterable[str], depth: int | None = None) -> str:
+    """Such as "embed, layers/{0-3}/{k,q,v}". Parts beyond `depth` become a star."""
+    split = [path.split("/") for path in paths]
+    if depth is not None:
+        split = [[*parts[:depth], "*"] if len(parts) > depth else parts for parts in split]
+    return ", ".join(_branches(split))
+
+
+def _branches(paths: Sequence[Sequence[str]]) -> list[str]:
+    """Siblings with the same paths below them are written once."""
+    below: dict[str, list[Sequence[str]]] = defaultdict(list)
+    for first, *rest in filter(None, paths):
+        below[first].append(rest)
+    alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for first, rests in below.items():
+        alike[tuple(_branches(rests))].append(first)
+    found = []
+    for rests, firsts in alike.items():
+        names = _numbered(firsts)
+        found += [f"{_braced(names)}/{_braced(rests)}"] if rests else names
+    return found
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    """Names that differ only in a final number are written once, such as "Dense_{0-2}"."""
+    stems: dict[str, list[int]] = defaultdict(list)
+    plain = []
+    for name in names:
+        stem = name.rstrip("0123456789")
+        digits = name[len(stem) :]
+        if digits and len(digits) < 10 and str(int(digits)) == digits:
+            stems[stem].append(int(digits))
+        else:
+            plain.append(name)
+    return plain + [
+        f"{stem}{{{ranges(numbers)}}}" if len(numbers) > 1 else f"{stem}{numbers[0]}"
+        for stem, numbers in stems.items()
+    ]
+
+
+def _braced(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{{{','.join(names)}}}"

@@ -1,0 +1,146 @@
+"""The `Plan`, and how it is put together from a compilation."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from jaxpipe.compiler import Compilation
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir import loop as loops
+from jaxpipe.ir.printing import format_program
+from jaxpipe.ir.program import Op, Program
+from jaxpipe.pipeline.scheduling import job_costs
+from jaxpipe.report import footprint
+from jaxpipe.report.collectives import Messenger, find_collectives
+from jaxpipe.report.figures import Chunk, Figures, Loop, Memory, Rank, Unruled
+from jaxpipe.report.liveness import peak_bytes
+from jaxpipe.report.names import printable
+from jaxpipe.report.render import as_html, as_text
+from jaxpipe.report.sections import sections
+from jaxpipe.report.timeline import as_svg, as_trace
+from jaxpipe.report.weights import Reading, find_readings, find_transfers, weight_paths
+from jaxpipe.schedules import Span, simulate
+from jaxpipe.tracing import under_mesh
+
+_FORMATS = {".svg": as_svg, ".json": as_trace}
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Figures):
+    """What a step will do, found without compiling it. It prints as a report.
+
+    Attributes:
+      name: The step's.
+      mesh: The size of each axis.
+      loops: Each micro-batch loop's schedule, with its simulated idle time.
+      ranks: Each rank's chunks and weights, its cost, and the bytes that it needs.
+      memory: The bytes that every device allocates, and an estimate of their peak.
+      collectives: Those of the emitted program.
+      moved: The weights that travel between ranks in every step.
+      gathered: The weights that are sharded within a rank and gathered for use, as in FSDP.
+      unruled: The primitives that met a sharded operand and have no rule.
+    """
+
+    _passes: Mapping[str, Program] = field(compare=False)
+    _spans: Sequence[Span] = field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as nested dicts and tuples, ready for `json.dumps`."""
+        return asdict(Figures(*(getattr(self, each.name) for each in fields(Figures))))
+
+    def program(self, after: str = "lower") -> str:
+        """The program after the pass named `after`. The default is what every device runs."""
+        if not isinstance(after, str) or after not in self._passes:
+            names = ", ".join(self._passes)
+            raise JaxpipeError(f"There is no pass named {after!r}. Use one of {names}.")
+        return "\n".join(map(printable, format_program(self._passes[after]).split("\n")))
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Writes the simulated jobs: a picture to an .svg file, a Perfetto trace to a .json."""
+        file = Path(path)
+        if (write := _FORMATS.get(file.suffix.lower())) is None:
+            raise JaxpipeError(
+                f"The format of {file.name!r} is not known. End the name with .svg for a picture, "
+                "or with .json for a Perfetto trace."
+            )
+        if not self._spans:
+            raise JaxpipeError(
+                "This step has no pipelined loop, so it has no timeline. That takes "
+                "value_and_grad or microbatched, and a pipe axis of two ranks or more."
+            )
+        file.write_text(write(self, self._spans), encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return as_text(sections(self))
+
+    def _repr_html_(self) -> str:
+        return as_html(sections(self), as_svg(self, self._spans) if self._spans else "")
+
+
+def make_plan(compilation: Compilation) -> Plan:
+    stages, program = compilation.stages, compilation.program
+    readings = find_readings(compilation.passes["cut"])
+    weights = {leaf for chunks in readings for reading in chunks for leaf in reading.leaves}
+    paths = weight_paths(compilation, weights)
+    messenger = Messenger(stages.sizes)
+    with under_mesh(None):
+        collectives = find_collectives(program, stages.count, messenger)
+        moved, gathered = find_transfers(compilation, readings, paths, messenger)
+
+    scheduled = loops.loops(compilation.passes["schedule"])
+    chunks = _chunks(scheduled, readings, paths, stages.count)
+    state = footprint.state(compilation, weights)
+    gradients, stash = footprint.gradients(compilation), footprint.stash(compilation)
+    ranks = tuple(
+        Rank(tuple(own), sum(chunk.cost for chunk in own), *needed)
+        for own, *needed in zip(chunks, state.needed, gradients.needed, stash.needed, strict=True)
+    )
+    arguments = sum(value.nbytes for value in program.inputs)
+    allocated = state.allocated, gradients.allocated, stash.allocated
+    memory = Memory(*allocated, arguments, peak_bytes(compilation))
+    simulated, spans = _simulate(scheduled, stages.count)
+    unruled = tuple(Unruled(op.name, op.tag.where) for op in compilation.unruled)
+    figures = simulated, ranks, memory, collectives, moved, gathered, unruled
+    return Plan(compilation.name, dict(stages.sizes), *figures, compilation.passes, spans)
+
+
+def _chunks(
+    scheduled: Sequence[Op],
+    readings: Sequence[Sequence[Reading]],
+    paths: Mapping[int, str],
+    ranks: int,
+) -> list[list[Chunk]]:
+    """Those of each rank."""
+    chunks: list[list[Chunk]] = [[] for _ in range(ranks)]
+    for number, (loop, each) in enumerate(zip(scheduled, readings, strict=True)):
+        costs: Counter[int] = Counter()
+        for (_, index), cost in job_costs(loop.body).items():
+            costs[index] += cost
+        for index, (rank, reading) in enumerate(zip(loop.params["placement"], each, strict=True)):
+            whole = tuple(paths[leaf] for leaf in sorted(reading.whole))
+            layers = {paths[leaf]: tuple(sorted(n)) for leaf, n in sorted(reading.layers.items())}
+            chunks[rank].append(Chunk(number, index, whole, layers, costs[index]))
+    return chunks
+
+
+def _simulate(scheduled: Sequence[Op], ranks: int) -> tuple[tuple[Loop, ...], list[Span]]:
+    """Each loop's figures, and the jobs of all of them, one loop after the other."""
+    found, spans, now = [], list[Span](), 0.0
+    for loop in scheduled:
+        where, length = loop.tag.where, loops.length(loop)
+        if "table" not in loop.params:
+            duration = float(length * job_costs(loop.body).total())
+            held = float(bool(loop.params["gradients"]))
+            found.append(Loop(where, None, length, duration, 1.0, (0.0,) * ranks, (held,) * ranks))
+            continue
+        table = loop.params["table"]
+        run = simulate(table, loop.params["costs"])
+        idle = tuple(time / (run.duration or 1) for time in run.idle)
+        times = run.duration, run.efficiency, idle, run.peak_activations
+        found.append(Loop(where, table.name, length, *times))
+        spans += [span._replace(start=now + span.start, end=now + span.end) for span in run.spans]
+        now += run.duration
+    return tuple(found), spans

@@ -1,0 +1,176 @@
+"""What the report says, as tables that a terminal and a notebook both show."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxpipe.report.figures import Collective, Figures, Rank, Transfer
+from jaxpipe.report.names import compact, count, printable, ranges, size
+
+_MOST_ROWS = 12
+_LONGEST_WEIGHTS = 80
+
+_REASONS = {
+    "dealt": "The ranks don't store the layers that they run, so these are dealt out",
+    "tied": "Several ranks read these, so they are split at rest and gathered",
+    "split at rest": "Most ranks have no weight like these, so they are split at rest and gathered",
+    "on another rank": "These live on another rank than the one that reads them",
+}
+
+
+class Section(NamedTuple):
+    """A table between two sentences. `align` has "<" or ">" for each column."""
+
+    title: str
+    header: Sequence[str] = ()
+    align: str = ""
+    rows: Sequence[Sequence[str]] = ()
+    note: str = ""
+
+
+def sections(plan: Figures) -> list[Section]:
+    """Every string in them is printable."""
+    found = [
+        _heading(plan),
+        *_loops(plan),
+        _memory(plan),
+        _model(plan),
+        _collectives(plan),
+        _gathered(plan),
+        *_warnings(plan),
+    ]
+    return [
+        s._replace(title=printable(s.title), rows=[list(map(printable, row)) for row in s.rows])
+        for s in found
+        if s.rows or not s.header
+    ]
+
+
+def _heading(plan: Figures) -> Section:
+    mesh = " x ".join(f"{axis}={n}" for axis, n in plan.mesh.items())
+    devices = count(math.prod(plan.mesh.values()), "device")
+    return Section(f"Plan of {plan.name} on {devices}: {mesh}")
+
+
+def _loops(plan: Figures) -> Iterator[Section]:
+    for loop in plan.loops:
+        batches = count(loop.microbatches, "micro-batch", "micro-batches")
+        note = f"{batches}, without a pipeline."
+        if loop.schedule:
+            note = (
+                f"{batches} under {printable(loop.schedule)}. Simulated: {loop.efficiency:.1%} "
+                f"efficient, {1 - loop.efficiency:.1%} idle."
+            )
+        yield Section(f"Loop at {_line(loop.where)}", note=note)
+
+
+def _memory(plan: Figures) -> Section:
+    mean = sum(rank.cost for rank in plan.ranks) / len(plan.ranks)
+    duration = sum(loop.duration for loop in plan.loops)
+    rows = []
+    for i, rank in enumerate(plan.ranks):
+        idle = sum(loop.duration * loop.idle[i] for loop in plan.loops)
+        chunks = ranges(chunk.index for chunk in rank.chunks)
+        times = [f"{rank.cost / mean:.2f}", f"{idle / duration:.1%}"] if mean else ["", ""]
+        rows.append([str(i), chunks, *times, *map(size, (rank.state, rank.gradients, rank.stash))])
+    memory = plan.memory
+    allocated = map(size, (memory.state, memory.gradients, memory.stash))
+    return Section(
+        "Ranks: cost against the mean, and the bytes that a device needs",
+        ("rank", "chunks", "cost", "idle", "state", "gradients", "stash"),
+        "<<>>>>>",
+        [*rows, ["allocated", "", "", "", *allocated]],
+        f"Estimated peak: {size(memory.total)} a device, of which {size(memory.arguments)} "
+        "are arguments.",
+    )
+
+
+def _model(plan: Figures) -> Section:
+    rows = [[str(i), text] for i, rank in enumerate(plan.ranks) if (text := _weights(rank))]
+    return Section("Weights", ("rank", "reads"), "<<", rows)
+
+
+def _weights(rank: Rank) -> str:
+    layers: dict[str, set[int]] = defaultdict(set)
+    for chunk in rank.chunks:
+        for path, numbers in chunk.layers.items():
+            layers[path].update(numbers)
+    groups = {"": list(dict.fromkeys(path for chunk in rank.chunks for path in chunk.weights))}
+    for path, found in layers.items():
+        groups.setdefault(f"[{ranges(found)}]", []).append(path)
+    return ", ".join(_short(paths) + suffix for suffix, paths in groups.items() if paths)
+
+
+def _short(paths: Sequence[str], limit: int = _LONGEST_WEIGHTS) -> str:
+    """As many parts of the paths as fit."""
+    for depth in range(1 + max(path.count("/") for path in paths), 0, -1):
+        if len(text := compact(paths, depth)) <= limit:
+            return text
+    return f"{text[:limit]}... ({count(len(paths), 'weight')})"
+
+
+def _collectives(plan: Figures) -> Section:
+    groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
+    for c in plan.collectives:
+        groups[c.kind, ",".join(c.axes), c.phase, _line(c.where)].append(c)
+    largest = sorted(groups, key=lambda key: -_busiest(groups[key])[1])
+    rows = []
+    for key in largest[:_MOST_ROWS]:
+        runs, sent = _busiest(groups[key])
+        unsure = "?" if any(c.conditional for c in groups[key]) else ""
+        rows.append([*key[:3], f"{runs:,}{unsure}", size(sent), key[3]])
+    note = ""
+    if rest := [c for key in largest[_MOST_ROWS:] for c in groups[key]]:
+        note = f"{len(rest):,} more in plan.collectives send {size(_busiest(rest)[1])}. "
+    by_axes: dict[str, list[Collective]] = defaultdict(list)
+    for c in plan.collectives:
+        by_axes[printable(",".join(c.axes))].append(c)
+    totals = "; ".join(f"{size(_busiest(each)[1])} over {axes}" for axes, each in by_axes.items())
+    header = "kind", "axes", "phase", "runs", "sent", "at"
+    title = "Collectives, for one device in one step"
+    return Section(title, header, "<<<>><", rows, f"{note}In all: {totals}.")
+
+
+def _busiest(collectives: Sequence[Collective]) -> tuple[int, float]:
+    """The runs and bytes of the rank that sends most. Others' jobs run on other devices."""
+    running = [c for c in collectives if any(c.runs)]
+    each = [
+        (sum(c.runs[i] for c in running), sum(c.sent * c.runs[i] / max(c.runs) for c in running))
+        for i in range(len(collectives[0].runs))
+    ]
+    return max(each, key=lambda pair: pair[::-1])
+
+
+def _gathered(plan: Figures) -> Section:
+    return _transfers("Sharded weights that are gathered for use", plan.gathered)
+
+
+def _warnings(plan: Figures) -> Iterator[Section]:
+    for reason, sentence in _REASONS.items():
+        moved = [transfer for transfer in plan.moved if transfer.reason == reason]
+        yield _transfers(f"! {sentence} in every step", moved)
+    yield Section(
+        "! Primitives without a sharding rule run on gathered operands; see register_rule",
+        ("primitive", "at"),
+        "<<",
+        [[each.primitive, _line(each.where)] for each in plan.unruled],
+    )
+
+
+def _transfers(title: str, transfers: Sequence[Transfer]) -> Section:
+    groups: dict[str, list[Transfer]] = defaultdict(list)
+    for transfer in transfers:
+        groups[",".join(transfer.axes)].append(transfer)
+    rows = [
+        [axes, size(sum(t.sent for t in each)), _short([w for t in each for w in t.weights])]
+        for axes, each in groups.items()
+    ]
+    return Section(title, ("axes", "sent", "weights"), "<><", rows)
+
+
+def _line(where: str) -> str:
+    """The user's line, without its folder."""
+    place, separator, function = where.partition(", in ")
+    return os.path.basename(place) + separator + function.rpartition("<locals>.")[2]

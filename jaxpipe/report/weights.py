@@ -1,0 +1,154 @@
+"""Follows the step's weights through its programs: which chunk reads each, and which travel."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jaxpipe.compiler import Compilation
+from jaxpipe.ir import loop as loops
+from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.layout import Axes
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.trace import LOOP
+from jaxpipe.pipeline.graph import is_weight
+from jaxpipe.report.collectives import Messenger
+from jaxpipe.report.figures import Transfer
+
+Leaves = frozenset[int]
+"""Positions among the step's inputs."""
+
+_NONE = Leaves()
+
+
+@dataclass
+class Reading:
+    """The leaves that one chunk reads: whole, or some layers of them."""
+
+    whole: set[int] = field(default_factory=set)
+    layers: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+    @property
+    def leaves(self) -> set[int]:
+        return self.whole | set(self.layers)
+
+
+def find_readings(program: Program) -> list[list[Reading]]:
+    """For each chunk of each loop of the cut `program`."""
+    origins = {value: Leaves([i]) for i, value in enumerate(program.inputs) if is_weight(value)}
+    readings = []
+    for op in program.ops:
+        if op.name == LOOP:
+            operands = loops.operands(op)
+            whole = {v: origins.get(operands[v], _NONE) for v in loops.whole_inputs(op)}
+            readings.append(_read_in_loop(op, whole, program.inputs))
+        else:
+            _inherit(op, origins)
+    return readings
+
+
+def _inherit(op: Op, origins: dict[Value, Leaves]) -> None:
+    """A scalar has no origin, or a global norm would make every weight a part of every other."""
+    each = [origins.get(value, _NONE) for value in op.inputs]
+    if op.name != "optimization_barrier":
+        each = [_NONE.union(*each)] * len(op.outputs)
+    origins.update((v, leaves) for v, leaves in zip(op.outputs, each, strict=True) if v.ndim)
+
+
+def _read_in_loop(loop: Op, origins: dict[Value, Leaves], inputs: Sequence[Value]) -> list[Reading]:
+    readings = [Reading() for _ in loop.params["placement"]]
+    scanned: Counter[int] = Counter()
+    for op in loop.body.ops:
+        if op.tag.chunk is None or origins.keys() >= set(op.inputs):
+            _inherit(op, origins)
+            origins.update((value, _NONE) for value in op.outputs if not value.ndim)
+            continue
+        reading = readings[op.tag.chunk]
+        stacked = scan_parts(op, op.inputs)[2] if op.name == "scan" else ()
+        stacks = {leaf: v for v in stacked if v.size for leaf in origins.get(v, _NONE)}
+        for leaf, piece in stacks.items():
+            # The pieces of a scan are in the order in which they run.
+            length = op.params["length"]
+            total = max(inputs[leaf].size * length // piece.size, length)
+            steps = (i % total for i in range(scanned[leaf], scanned[leaf] + length))
+            reading.layers[leaf].update(total - 1 - i if op.params["reverse"] else i for i in steps)
+            scanned[leaf] += length
+        reading.whole.update(*(origins.get(v, _NONE) for v in op.inputs if v not in stacked))
+    return readings
+
+
+def weight_paths(compilation: Compilation, weights: Collection[int]) -> dict[int, str]:
+    """Paths as patterns see them. If several arguments hold weights, they start with its name."""
+    leaves = {i: compilation.traced.leaves[i] for i in weights}
+    several = len({leaf.argument for leaf in leaves.values()}) > 1
+    return {
+        i: f"{re.split(r'[.[]', leaf.name)[0]}/{leaf.path}"
+        if several and leaf.path != leaf.name
+        else leaf.path
+        for i, leaf in leaves.items()
+    }
+
+
+def find_transfers(
+    compilation: Compilation,
+    readings: Sequence[Sequence[Reading]],
+    paths: Mapping[int, str],
+    messenger: Messenger,
+) -> tuple[tuple[Transfer, ...], tuple[Transfer, ...]]:
+    """The weights that move between ranks, and those that are gathered within one."""
+    program, pipe_axis = compilation.passes["partition"], compilation.stages.axis
+    origins = {program.inputs[i]: Leaves([i]) for i in paths}
+    sent: dict[tuple[Leaves, Axes], Counter[int | None]] = defaultdict(Counter)
+    for op, leaves, runs, rank in _ops_on_weights(program, origins, 1, None):
+        for kind, axes, operand, nbytes in messenger.of(op):
+            if operand.ndim and (pipe_axis in axes or kind in ("all_gather", "all_to_all")):
+                sent[leaves, axes][rank] += round(runs * nbytes)
+
+    readers: dict[int, set[int]] = defaultdict(set)
+    for loop, chunks in zip(loops.loops(program), readings, strict=True):
+        for rank, reading in zip(loop.params["placement"], chunks, strict=True):
+            for leaf in reading.leaves:
+                readers[leaf].add(rank)
+    stacks = {leaf for chunks in readings for reading in chunks for leaf in reading.layers}
+
+    def reason(leaves: Leaves) -> str:
+        if all(len(readers[leaf]) == 1 for leaf in leaves):
+            homes = {compilation.input_layouts[leaf].stage for leaf in leaves}
+            return "split at rest" if None in homes else "on another rank"
+        return "dealt" if stacks.issuperset(leaves) else "tied"
+
+    moved, gathered = [], []
+    for (leaves, axes), by_rank in sent.items():
+        weights = tuple(paths[leaf] for leaf in sorted(leaves))
+        nbytes = by_rank.pop(None, 0) + max(by_rank.values(), default=0)
+        if pipe_axis in axes:
+            moved.append(Transfer(weights, reason(leaves), axes, nbytes))
+        else:
+            gathered.append(Transfer(weights, "sharded", axes, nbytes))
+    return tuple(moved), tuple(gathered)
+
+
+def _ops_on_weights(
+    program: Program, origins: dict[Value, Leaves], runs: int, rank: int | None
+) -> Iterator[tuple[Op, Leaves, int, int | None]]:
+    """Each op on weights and constants alone, with its weights, its runs in a step and its rank."""
+    for op in program.ops:
+        here = rank if op.tag.rank is None else op.tag.rank
+        for body in op.bodies:
+            operands = op.inputs[len(op.inputs) - len(body.inputs) :]
+            pairs = list(zip(body.inputs, operands, strict=True))
+            if op.name in ("scan", "while"):
+                consts, _, stacked = scan_parts(op, pairs)
+                pairs = [*consts, *stacked]
+            known = {inner: origins[outer] for inner, outer in pairs if outer in origins}
+            params = op.params["op"].params if "op" in op.params else op.params
+            trips = loops.length(op) if op.name == LOOP else params.get("length", 1)
+            yield from _ops_on_weights(body, known, runs * trips, here)
+        if op.name == "optimization_barrier":
+            pairs = list(zip(op.outputs, op.inputs, strict=True))
+            origins.update((new, origins[old]) for new, old in pairs if old in origins)
+        elif op.name != LOOP and all(value in origins for value in op.inputs):
+            leaves = _NONE.union(*(origins[value] for value in op.inputs))
+            origins.update((value, leaves if value.ndim else _NONE) for value in op.outputs)
+            if leaves:
+                yield op, leaves, runs, here
