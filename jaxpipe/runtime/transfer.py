@@ -1,25 +1,173 @@
-"""Moving arrays between the host, the ranks and the whole mesh, outside a step."""
+"""Moving arrays between the host, the ranks and the whole mesh, outside a step.
 
+Which way a leaf takes depends only on what all processes know: its type and the two shardings.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxpipe.arguments import named_leaves
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.layout import Layout, ways
+from jaxpipe.runtime import hosts, routes, shards
+from jaxpipe.sharding.specs import spec_axes
 
 
-def put(leaves: Sequence[Any], shardings: Sequence[NamedSharding]) -> list[jax.Array]:
-    """Each leaf with its sharding. A device receives only its own part."""
-    return jax.device_put(list(leaves), list(shardings))
+def reshard(tree: Any, sharding: Any) -> Any:
+    """`tree`, moved between layouts, ranks and the whole mesh. Every process must call it.
+
+    An abstract leaf comes back abstract, with its sharding.
+
+    Args:
+      tree: Of arrays, wherever they are.
+      sharding: A `Sharding` or a `Mesh`, or a prefix tree of them, in which None leaves a part
+        where it is. Given a `Mesh`, a leaf that doesn't span it yet is split over as many of its
+        axes as divide the leaf's shape, and replicated over the others.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    try:
+        spelled_out = jax.tree.broadcast(sharding, tree, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise JaxpipeError(f"reshard's shardings aren't a prefix of its tree: {error}") from None
+    asked = zip(named_leaves("tree", tree), structure.flatten_up_to(spelled_out), strict=True)
+    targets = {i: _target(*named, to) for i, (named, to) in enumerate(asked) if to is not None}
+    moved = dict(zip(targets, put([leaves[i] for i in targets], [*targets.values()]), strict=True))
+    return structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
 
 
 def gather(tree: Any) -> Any:
-    """NumPy copies of every leaf of `tree`, on every host. Typed keys stay keys."""
+    """NumPy copies of every leaf of `tree`, on every host. Typed keys stay keys.
 
-    def fetch(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            data = fetch(jax.random.key_data(leaf))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-        return np.array(leaf)
+    Every process must call it.
+    """
+    refuse_deleted(named_leaves("tree", tree))
+    with jax.set_mesh(None):
+        return jax.tree.map(_fetch, tree)
 
-    return jax.tree.map(fetch, tree)
+
+def put(leaves: Sequence[Any], shardings: Sequence[Sharding]) -> list[Any]:
+    """Each leaf with its sharding. A device receives only its own part."""
+    placed = list(leaves)
+    real = []
+    for i, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            placed[i] = leaf.update(sharding=sharding)
+        elif not has(leaf, sharding):
+            real.append(i)
+    move = jax.device_put if jax.process_count() == 1 else functools.partial(map, _put_across_hosts)
+    with jax.set_mesh(None):
+        moved = move([leaves[i] for i in real], [shardings[i] for i in real])
+        for i, leaf in zip(real, moved, strict=True):
+            placed[i] = leaf
+    return placed
+
+
+def has(leaf: Any, sharding: Sharding) -> bool:
+    """Whether `leaf` is already there."""
+    if not is_placed(leaf):
+        return False
+    own = leaf.sharding
+    return own is sharding or (
+        getattr(own, "mesh", None) == getattr(sharding, "mesh", None)
+        and own.is_equivalent_to(sharding, leaf.ndim)
+    )
+
+
+def is_placed(leaf: Any) -> bool:
+    """Otherwise it is a host value, of which every process has its own copy."""
+    return isinstance(leaf, jax.Array) and leaf.committed
+
+
+def refuse_deleted(named: Sequence[tuple[str, Any]]) -> None:
+    for name, leaf in named:
+        if isinstance(leaf, jax.Array) and leaf.is_deleted():
+            raise JaxpipeError(
+                f"{name} has been deleted, probably by a step that it was donated to. "
+                "Use what that step returned, or take the argument out of donate_argnums."
+            )
+
+
+def spread(leaf: Any, mesh: Mesh) -> Sharding:
+    """A sharding over all of `mesh` that keeps what splits `leaf` now, and splits it further."""
+    shape, dims = np.shape(leaf), [()] * np.ndim(leaf)
+    own = getattr(leaf, "sharding", None)
+    if isinstance(own, NamedSharding):
+        if own.mesh == mesh:
+            return own
+        split = spec_axes(own.spec, len(shape), own.mesh.shape, "a leaf")
+        if all(own.mesh.shape[axis] == mesh.shape.get(axis) for axes in split for axis in axes):
+            dims = list(split)
+    for axis, size in mesh.shape.items():
+        room = [n // ways(axes, mesh.shape) for n, axes in zip(shape, dims, strict=True)]
+        fits = [dim for dim, n in enumerate(room) if n and n % size == 0]
+        if fits and size > 1 and axis not in Layout(tuple(dims)).sharded:
+            dims[max(fits, key=room.__getitem__)] += (axis,)
+    return NamedSharding(mesh, Layout(tuple(dims)).spec)
+
+
+def _target(name: str, leaf: Any, asked: Any) -> Sharding:
+    refuse_deleted([(name, leaf)])
+    if not isinstance(leaf, jax.ShapeDtypeStruct) and not jax.extend.core.valid_jaxtype(leaf):
+        raise JaxpipeError(f"{name} is a {type(leaf).__name__}, not an array. Give None for it.")
+    if isinstance(asked, Mesh):
+        return spread(leaf, asked)
+    if not isinstance(asked, Sharding):
+        raise JaxpipeError(
+            f"reshard got {asked!r} for {name}. It takes a Mesh, or a Sharding such as "
+            "NamedSharding(mesh, spec)."
+        )
+    try:
+        asked.shard_shape(np.shape(leaf))
+    except (ValueError, IndexError):
+        raise JaxpipeError(
+            f"{name} has shape {np.shape(leaf)}, which {asked} doesn't divide. Give it another "
+            "sharding in a tree of them, or pass the Mesh."
+        ) from None
+    return asked
+
+
+def _put_across_hosts(leaf: Any, target: Sharding) -> jax.Array:
+    like, data = jax.typeof(leaf), shards.raw(leaf)
+    if not is_placed(leaf):
+        moved = _upload(data, target)
+    elif isinstance(target, NamedSharding) and getattr(data.sharding, "mesh", None) == target.mesh:
+        moved = _relayout(target)(data)
+    elif data.size == 0:
+        moved = _upload(np.zeros(data.shape, data.dtype), target)
+    else:
+        moved = routes.send(data, target)
+    return shards.typed(moved, like)
+
+
+def _upload(value: Any, target: Sharding) -> jax.Array:
+    """Unlike `device_put`, this doesn't send the value to every host to compare it."""
+    dtype = jax.typeof(value).dtype
+    array = np.asarray(value, dtype)
+    return jax.make_array_from_callback(array.shape, target, array.__getitem__, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _relayout(target: Sharding) -> Any:
+    return jax.jit(jnp.copy, out_shardings=target)
+
+
+def _fetch(leaf: Any) -> Any:
+    if shards.is_key(leaf):
+        return shards.typed(jnp.asarray(_fetch(shards.raw(leaf))), leaf)
+    if is_placed(leaf) and jax.process_count() > 1:
+        everyone = len(hosts.holders(leaf.sharding)) == jax.process_count()
+        if not (everyone and leaf.is_fully_replicated):
+            leaf = _put_across_hosts(leaf, _on_each_host())
+        leaf = leaf.addressable_data(0)
+    return np.array(leaf)
+
+
+def _on_each_host() -> Sharding:
+    devices = {device.process_index: device for device in jax.devices()}
+    return NamedSharding(Mesh(np.array([*devices.values()]), ("hosts",)), PartitionSpec())

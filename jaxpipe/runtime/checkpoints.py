@@ -1,0 +1,230 @@
+"""Checkpoints of the logical tree, which any mesh, schedule and number of hosts can resume."""
+
+import difflib
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxpipe.arguments import named_leaves
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.runtime import hosts, shards, transfer
+from jaxpipe.runtime.folders import Folder
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+_PLAIN = (int, float, str)
+
+
+def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False) -> None:
+    """Writes `tree` as an Orbax checkpoint, shard by shard. Every process must call it.
+
+    Args:
+      path: A folder that all hosts see. It appears only when the checkpoint is whole.
+      tree: Of arrays, wherever they are, Python numbers and strings.
+      overwrite: Replaces a checkpoint at `path`, which stays whole until the new one is.
+    """
+    storage, path = _storage(), os.fspath(path)
+    folder = None if _is_url(path) else Folder(Path(path).resolve())
+    with jax.set_mesh(None):
+        with hosts.together():
+            _refuse_unsavable(tree)
+            if folder:
+                folder.refuse_loss(overwrite)
+            elif storage.exists(path):
+                raise JaxpipeError(
+                    f"{path} exists, and an object store can't replace it safely. Use a new path."
+                )
+        writable = jax.tree.map(_writable, _boxed(tree))
+        try:
+            storage.write(str(folder.draft) if folder else path, writable)
+            with hosts.together():
+                if folder and jax.process_index() == 0:
+                    folder.publish()
+        except (OSError, ValueError) as error:
+            raise JaxpipeError(f"Can't write a checkpoint at {path}: {_brief(error)}") from error
+
+
+def restore(path: str | os.PathLike[str], like: Any) -> Any:
+    """The checkpoint at `path`. Each device reads only its part. Every process must call it.
+
+    Args:
+      path: As given to `save`.
+      like: Gives the structure, and each leaf's type and place. It may be real, or abstract as
+        `Step.place` returns it. What it leaves out, or has None for, is not read.
+    """
+    storage, path = _storage(), os.fspath(path)
+    paths, structure = jax.tree.flatten_with_path(_boxed(like))
+    leaves = {storage.key_of(path): leaf for path, leaf in paths}
+    names = dict(zip(leaves, dict(named_leaves("like", like)), strict=True))
+    with jax.set_mesh(None):
+        with hosts.together():
+            reader = _open(path)
+            wanted = {
+                key: _request(path, names[key], leaf, reader.leaves[key])
+                if key in reader.leaves
+                else _refuse_missing(path, names[key], key, reader.leaves)
+                for key, leaf in leaves.items()
+                if key in reader.leaves or not _is_empty(leaf)
+            }
+            found = _read(path, reader, wanted, names)
+        restored = structure.unflatten(_as(leaf, found.get(key)) for key, leaf in leaves.items())
+    return restored[0] if _is_leaf(like) else restored
+
+
+def _storage() -> ModuleType:
+    try:
+        import jaxpipe.runtime.storage as storage
+    except ModuleNotFoundError as error:
+        raise JaxpipeError(
+            f"Checkpoints need Orbax ({error}). Run: pip install 'jaxpipe[checkpoint]'"
+        ) from error
+    return storage
+
+
+def _is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _is_leaf(tree: Any) -> bool:
+    return jax.tree_util.all_leaves([tree])
+
+
+def _boxed(tree: Any) -> Any:
+    """Orbax needs a container at the root."""
+    return [tree] if _is_leaf(tree) else tree
+
+
+def _is_empty(leaf: Any) -> bool:
+    return 0 in getattr(leaf, "shape", ())
+
+
+def _brief(error: Exception) -> str:
+    """TensorStore follows its message with pages of context."""
+    return str(error).split(" [")[0]
+
+
+def _refuse_unsavable(tree: Any) -> None:
+    named = named_leaves("tree", tree)
+    transfer.refuse_deleted(named)
+    if all(_is_empty(leaf) for _, leaf in named):
+        raise JaxpipeError("The tree has nothing to save.")
+    files: dict[str, str] = {}
+    for (name, leaf), (path, _) in zip(named, jax.tree.leaves_with_path(tree), strict=True):
+        if not isinstance(leaf, _ARRAYS + _PLAIN) or isinstance(leaf, jax.core.Tracer):
+            raise JaxpipeError(
+                f"{name} is a {type(leaf).__name__}, and a checkpoint holds only real arrays, "
+                "numbers and strings. Put None in its place."
+            )
+        other = files.setdefault(jax.tree_util.keystr(path, simple=True, separator="."), name)
+        if other != name:
+            raise JaxpipeError(f"Orbax would write {other} and {name} to one file. Rename a key.")
+
+
+def _writable(leaf: Any) -> Any:
+    """Orbax refuses an array without elements, and one that a single host of several holds."""
+    if _is_empty(leaf):
+        return None
+    if isinstance(leaf, np.generic | bool):
+        return np.asarray(leaf)
+    if not isinstance(leaf, jax.Array) or jax.process_count() == 1:
+        return leaf
+    if leaf.committed and len(hosts.holders(leaf.sharding)) > 1:
+        return leaf
+    devices = np.array(sorted(jax.devices(), key=lambda device: device.process_index))
+    everywhere = Mesh(devices.reshape(jax.process_count(), -1), ("hosts", "devices"))
+    return transfer.reshard(leaf, everywhere)
+
+
+def _open(path: str) -> Any:
+    storage = _storage()
+    current = path if _is_url(path) else str(Folder(Path(path).resolve()).current)
+    if not storage.exists(current):
+        raise JaxpipeError(f"There is no checkpoint at {path}.")
+    try:
+        return storage.Reader(current)
+    except Exception as error:
+        raise JaxpipeError(
+            f"{path} is not a whole checkpoint. Restore an earlier one.\n  {_brief(error)}"
+        ) from error
+
+
+def _refuse_missing(path: str, name: str, key: tuple[str, ...], saved: Any) -> None:
+    nearest = difflib.get_close_matches("/".join(key), map("/".join, saved), cutoff=0)
+    raise JaxpipeError(
+        f"The checkpoint at {path} has nothing for {name}. Its nearest leaves are "
+        f"{', '.join(nearest)}. Give `like` the saved structure, or None for this leaf."
+    )
+
+
+def _request(path: str, name: str, like: Any, saved: Any) -> jax.ShapeDtypeStruct | None:
+    """How to read the leaf `saved`, if it fits `like`. A string needs no instructions."""
+    if not isinstance(like, (*_ARRAYS, *_PLAIN, jax.ShapeDtypeStruct)):
+        raise JaxpipeError(f"{name} is a {type(like).__name__}, not an array. Put None there.")
+    if _fits(like, saved):
+        if isinstance(like, str):
+            return None
+        dtype = saved.dtype if type(like) in _PLAIN else _stored(like).dtype
+        is_placed = isinstance(like, jax.ShapeDtypeStruct) or transfer.is_placed(like)
+        return jax.ShapeDtypeStruct(
+            saved.shape, dtype, sharding=like.sharding if is_placed else None
+        )
+    raise JaxpipeError(
+        f"{name} is {_describe(like)}, but the checkpoint at {path} has {_describe(saved)} there. "
+        "Restore it as it was saved, and convert it afterwards."
+    )
+
+
+def _stored(like: Any) -> Any:
+    """Something with the shape and dtype that `like` would have in a checkpoint."""
+    if shards.is_key(like):
+        return shards.raw(jax.ShapeDtypeStruct(like.shape, like.dtype))
+    return like if hasattr(like, "dtype") else np.asarray(like)
+
+
+def _fits(like: Any, saved: Any) -> bool:
+    if isinstance(like, str) or not hasattr(saved, "dtype"):
+        return isinstance(like, str) and not hasattr(saved, "dtype")
+    stored, dtypes = _stored(like), [saved.dtype]
+    if not isinstance(like, np.ndarray | np.generic):  # JAX narrows what it is given.
+        dtypes.append(jax.dtypes.canonicalize_dtype(saved.dtype))
+    if type(like) in _PLAIN:  # A Python number has a kind, but no width.
+        kind = jnp.integer if type(like) is int else jnp.floating
+        return not saved.shape and jnp.issubdtype(saved.dtype, kind)
+    return tuple(saved.shape) == stored.shape and stored.dtype in dtypes
+
+
+def _describe(leaf: Any) -> str:
+    if hasattr(leaf, "dtype"):
+        return f"{leaf.dtype} of shape {tuple(leaf.shape)}"
+    return f"a Python {type(leaf).__name__}" if isinstance(leaf, int | float) else "a string"
+
+
+def _read(path: str, reader: Any, wanted: dict[Any, Any], names: dict[Any, str]) -> dict[Any, Any]:
+    """Orbax doesn't say which leaf it failed on, so a failure is narrowed down by halves."""
+    try:
+        return reader.read(wanted) if wanted else {}
+    except Exception as error:
+        keys = list(wanted)
+        for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]) if len(keys) > 1 else ():
+            _read(path, reader, {key: wanted[key] for key in half}, names)
+        what = names[keys[0]] if len(keys) == 1 else "the leaves"
+        raise JaxpipeError(
+            f"Can't read {what} from the checkpoint at {path}. If it is truncated or damaged, "
+            f"restore an earlier one.\n  {_brief(error)}"
+        ) from error
+
+
+def _as(like: Any, found: Any) -> Any:
+    """What was read, as the kind of leaf that `like` is."""
+    if _is_empty(like):
+        empty = np.zeros(_stored(like).shape, _stored(like).dtype)
+        is_placed = isinstance(like, jax.ShapeDtypeStruct) or transfer.is_placed(like)
+        found = transfer.reshard(empty, like.sharding if is_placed else None)
+    if isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return shards.typed(found if isinstance(found, jax.Array) else jnp.asarray(found), like)
+    return np.asarray(found) if isinstance(like, np.ndarray) else type(like)(found)

@@ -1,0 +1,59 @@
+"""Making all processes take the same path, since one that goes its own way hangs the others."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Sharding
+
+from jaxpipe.errors import JaxpipeError
+
+_MESSAGE_BYTES = 2048
+
+
+def holders(sharding: Sharding) -> set[int]:
+    """The processes that hold a shard."""
+    return {device.process_index for device in sharding.device_set}
+
+
+def first_difference(contents: Sequence[Any]) -> tuple[int, int] | None:
+    """The first of these buffers that isn't the same everywhere, and a process where it differs.
+
+    Every process calls this with equally many buffers, and gets the same answer.
+    """
+    digests = _exchange(b"".join(hashlib.sha256(each).digest() for each in contents))
+    digests = digests.reshape(jax.process_count(), len(contents), -1)
+    items, processes = np.nonzero((digests != digests[0]).any(-1).T)
+    return (int(items[0]), int(processes[0])) if items.size else None
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """All processes leave the block at once, and if it fails on one, it fails on all."""
+    try:
+        yield
+    except Exception as error:
+        _first_failure(str(error) or repr(error))
+        raise
+    if failure := _first_failure(""):
+        raise JaxpipeError(failure)
+
+
+def _first_failure(own: str) -> str:
+    if jax.process_count() == 1:
+        return own
+    messages = _exchange(own.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"))
+    for process, message in enumerate(messages):
+        if text := message.tobytes().rstrip(b"\0").decode(errors="ignore"):
+            return f"{text}\n  on process {process}"
+    return ""
+
+
+def _exchange(data: bytes) -> np.ndarray:
+    """A row of bytes from each process."""
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(np.frombuffer(data, np.uint8))

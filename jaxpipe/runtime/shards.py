@@ -1,0 +1,59 @@
+"""Taking arrays apart into this process's shards, and making arrays of shards, without copies.
+
+A typed key's shards are its raw data, since JAX can't upload or assemble keys everywhere.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Sharding
+
+
+def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def raw(leaf: Any) -> Any:
+    """The data of a typed key, real or abstract. Any other leaf is returned as it is."""
+    if not is_key(leaf):
+        return leaf
+    if isinstance(leaf, jax.Array):
+        return jax.random.key_data(leaf)
+    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+    return jax.ShapeDtypeStruct(data.shape, data.dtype)
+
+
+def typed(data: jax.Array, like: Any) -> jax.Array:
+    """Undoes `raw`, and gives `data` the weak type of `like`, without which a step retraces."""
+    if is_key(like):
+        return jax.random.wrap_key_data(data, dtype=like.dtype)
+    if like.weak_type and not data.weak_type:
+        with jax.set_mesh(None):
+            return _weakener(data.sharding if data.committed else None)(data)
+    return data
+
+
+@functools.lru_cache(maxsize=256)
+def _weakener(sharding: Sharding | None) -> Any:
+    def weaken(x: jax.Array) -> jax.Array:
+        return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+    return jax.jit(weaken, out_shardings=sharding)
+
+
+def by_device(array: jax.Array) -> dict[Any, jax.Array]:
+    return {shard.device: shard.data for shard in array.addressable_shards}
+
+
+def assemble(like: Any, sharding: Sharding, parts: Sequence[jax.Array]) -> jax.Array:
+    """The array of `like`'s shape and dtype. There are no `parts` on a process that holds none."""
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, parts, dtype=like.dtype)
+
+
+def filler(shape: tuple[int, ...], dtype: Any, device: Any) -> jax.Array:
+    """What stands in for a shard on a device that has none."""
+    return jax.device_put(np.zeros(shape, dtype), device, may_alias=False)
