@@ -1,0 +1,1 @@
+"""jaxpipe beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,187 @@
+"""Whole train steps on two ranks: every schedule, beside one device and the other pipelines."""
+
+import importlib.util
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import jaxpipe as jp
+from benchmarks import contenders, models
+from benchmarks.limits import Jobs, machine_of
+from benchmarks.report import MIB, Spread, Table, Target
+from benchmarks.timing import alternate, barrier, progress
+from jaxpipe import schedules
+
+RANKS = 2
+
+PLAIN, ONE_RANK = "jax.jit, one device", "jaxpipe, one rank"
+GRAD, GRAD_REMAT = "jax.grad pipeline", "jax.grad pipeline, remat"
+TORCH_PLAIN, TORCH = "torch, one device", "torch pipeline"
+AUTO = "auto, chunks=2"
+SCHEDULES = {
+    **{name: {"schedule": name} for name in ("gpipe", "eager_1f1b", "1f1b", "zb_h1")},
+    **{name: {"schedule": name} for name in ("interleaved", "zb_interleaved", "zb_v", "v_half")},
+    "1f1b, chunks=2": {"schedule": "1f1b", "chunks": 2},
+    AUTO: {"schedule": "auto", "chunks": 2},
+}
+ALONE = PLAIN, ONE_RANK, TORCH_PLAIN
+"""These run on the first process, while the other sleeps."""
+
+
+def run(options: Namespace) -> Iterator[Table]:
+    for name in options.models:
+        for microbatches in options.microbatches:
+            yield _race(name, microbatches, options)
+            jax.clear_caches()
+
+
+def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
+    model = models.named(model_name, options.tiny)
+    field = {PLAIN: contenders.one_device(model, microbatches)}
+    reference = contenders.find_reference(field[PLAIN])
+    for name, make in _entrants(model, microbatches, options).items():
+        if re.search(options.only, name):
+            progress(f"{model_name}, {microbatches} micro-batches: preparing {name}")
+            field[name] = make()
+            barrier()
+            contenders.check(name, field[name], reference)
+
+    machines = {
+        name: machine_of(entrant.step, *entrant.state, entrant.batch)
+        for name, entrant in field.items()
+        if name in SCHEDULES
+    }
+    progress("compiling each job alone")
+    jobs = Jobs.of(machines)
+    asleep = {name: lambda: None for name in ALONE if name in field and jax.process_index()}
+    seconds = alternate(field | asleep | jobs.runs, options.rounds)
+    costs = {name: jobs.costs(machine, seconds) for name, machine in machines.items()}
+
+    rows = {name: _row(name, entrant, seconds) for name, entrant in field.items()}
+    for name, machine in machines.items():
+        timeline = schedules.simulate(machine.table, costs[name])
+        rows[name] |= {
+            "limit": timeline.efficiency,
+            "of limit": Spread.of(_efficiency(name, seconds) / timeline.efficiency),
+            "simulated ms": 1e3 * timeline.duration,
+        }
+    notes = [
+        f"Medians of {options.rounds} paired rounds, with quartiles. Efficiency is the same",
+        "framework's time on one device, over this time and the number of ranks.",
+    ]
+    if AUTO in field:
+        notes.append(f'"auto" chose {machines[AUTO].table.name}.')
+    if TORCH in field:
+        notes.append(f"PyTorch's schedules in a trial, in ms: {field[TORCH].trial}.")
+    if options.jobs:
+        notes += [f"{name}: {_job_times(each)}" for name, each in costs.items()]
+    details = {"model": model_name, "microbatches": microbatches}
+    return Table(
+        f"Pipelines: {model_name}, {microbatches} micro-batches, {RANKS} ranks",
+        list(rows.values()),
+        list(_targets(rows, seconds, machines)) if model_name == "transformer" else [],
+        notes,
+        details | {"seconds": {name: seconds[name].tolist() for name in field}},
+    )
+
+
+def _entrants(
+    model: models.Transformer, microbatches: int, options: Namespace
+) -> dict[str, Callable[[], Any]]:
+    mesh, one = jp.make_mesh(pipe=RANKS), Mesh(jax.local_devices()[:1], ("pipe",))
+    ours = partial(contenders.parallelized, model, microbatches)
+    entrants = {
+        ONE_RANK: partial(ours, one),
+        GRAD: partial(contenders.grad_pipeline, model, microbatches, mesh, remat=False),
+        GRAD_REMAT: partial(contenders.grad_pipeline, model, microbatches, mesh, remat=True),
+        **{name: partial(ours, mesh, **chosen) for name, chosen in SCHEDULES.items()},
+    }
+    # PyTorch needs a process for each rank, which only the CPU's cluster has.
+    if importlib.util.find_spec("torch") and jax.process_count() == RANKS:
+        from benchmarks import torch_peer
+
+        setup = model, microbatches, options.torch_compile
+        entrants[TORCH_PLAIN] = partial(torch_peer.OneDevice, *setup)
+        entrants[TORCH] = partial(torch_peer.fastest_pipeline, *setup, options.scratch)
+    return entrants
+
+
+def _row(name: str, entrant: Any, seconds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    row = {"contender": name, "ms": 1e3 * float(np.median(seconds[name]))}
+    if name != TORCH or TORCH_PLAIN in seconds:
+        row["efficiency"] = Spread.of(_efficiency(name, seconds))
+    if isinstance(entrant, contenders.Contender):
+        row["temp MiB"] = entrant.temporary_bytes / MIB
+    return row
+
+
+def _efficiency(name: str, seconds: Mapping[str, np.ndarray]) -> np.ndarray:
+    alone = seconds[TORCH_PLAIN if name in (TORCH, TORCH_PLAIN) else PLAIN]
+    return alone / seconds[name] / (1 if name in ALONE else RANKS)
+
+
+def _job_times(costs: schedules.Costs) -> str:
+    kinds = {"F": costs.forward, "B": costs.backward, "W": costs.weight}
+    return ", ".join(
+        f"{kind} {' '.join(f'{1e3 * time:.1f}' for time in times)} ms"
+        for kind, times in kinds.items()
+        if any(times)
+    )
+
+
+def _targets(
+    rows: Mapping[str, Any], seconds: Mapping[str, np.ndarray], machines: Mapping[str, Any]
+) -> Iterator[Target]:
+    """The targets are set for 8 micro-batches. Those whose contenders didn't run are left out."""
+
+    def fastest(*names: str) -> np.ndarray:
+        return min((seconds[name] for name in names), key=np.median)
+
+    def ran(*names: str) -> bool:
+        return set(names) <= set(rows)
+
+    if any(machine.table.microbatches != 8 for machine in machines.values()):
+        return
+    if ran("interleaved", GRAD):
+        speed = Spread.of(seconds[GRAD] / seconds["interleaved"])
+        memory = rows["interleaved"]["temp MiB"] / rows[GRAD]["temp MiB"]
+        yield Target("interleaved, of its limit", rows["interleaved"]["of limit"], "at least", 0.9)
+        yield Target("interleaved, speed against jax.grad", speed, "at least", 1.2)
+        yield Target("interleaved, memory against jax.grad", memory, "at most", 0.45)
+    if machines:
+        worst = min(machines, key=lambda name: float(rows[name]["of limit"]))
+        label = f"the schedule furthest from its limit: {worst}"
+        yield Target(label, rows[worst]["of limit"], "at least", 0.93)
+    if ran(ONE_RANK):
+        time = Spread.of(seconds[ONE_RANK] / seconds[PLAIN])
+        yield Target("one rank, time against jax.jit", time, "at most", 1.02)
+    if not ran(AUTO):
+        return
+    yield Target("auto, efficiency", rows[AUTO]["efficiency"], "at least", 0.92)
+    if ran(GRAD, GRAD_REMAT):
+        speed = Spread.of(fastest(GRAD, GRAD_REMAT) / seconds[AUTO])
+        yield Target("auto, speed against the faster jax.grad", speed, "at least", 1.16)
+    if ran(TORCH):
+        speed = Spread.of(seconds[TORCH] / seconds[AUTO])
+        yield Target("auto, speed against PyTorch's best", speed, "at least", 1.15)
+    if ran("interleaved"):
+        time = Spread.of(seconds[AUTO] / fastest(*_choices(machines)))
+        yield Target("auto, time against its fastest choice", time, "at most", 1.03)
+
+
+def _choices(machines: Mapping[str, Any]) -> list[str]:
+    """What "auto" could have picked: as many chunks as interleaved, in no larger buffers."""
+    bound = machines["interleaved"]
+    return [
+        name
+        for name, machine in machines.items()
+        if name != AUTO
+        and len(machine.table.placement) == len(bound.table.placement)
+        and machine.buffers.nbytes <= bound.buffers.nbytes
+    ]

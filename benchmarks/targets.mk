@@ -1,0 +1,11 @@
+.PHONY: bench-torch bench-plot
+
+bench: $(VENV)/.base
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The same, after installing PyTorch, which then takes part.
+bench-torch: $(VENV)/.torch bench
+
+# make bench-plot ARGS="results.json plot.svg"
+bench-plot: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.plot $(ARGS)
