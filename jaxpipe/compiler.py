@@ -23,6 +23,7 @@ from jaxpipe.pipeline.scheduling import schedule
 from jaxpipe.pipeline.ticks import lower_loops
 from jaxpipe.runtime.mesh import Stages
 from jaxpipe.sharding.combine import combine
+from jaxpipe.sharding.manual import refuse_pipe_axis
 from jaxpipe.sharding.partition import partition
 from jaxpipe.sharding.propagate import Wishes, propagate
 from jaxpipe.tracing import Call, Traced, trace_step, tracing_meshes, under_mesh
@@ -92,6 +93,7 @@ def _run_passes(
         passes[name] = program
         return program
 
+    refuse_pipe_axis(traced.program, axis)
     program = done("trace", prune(dissolve_conds(traced.program)) if axis else traced.program)
     successors = find_successors(program, call.tree, traced.result_tree)
     origins = [

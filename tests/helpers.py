@@ -9,6 +9,10 @@ import optax
 
 import jaxpipe as jp
 
+MEGATRON = jp.rules(
+    {r"/(q|k|v|up|head)$": jax.P(None, "model"), r"/(out|down|embed)$": jax.P("model")}
+)
+
 
 def normal(seed, *shape, scale=1.0):
     return (scale * np.random.default_rng(seed).normal(size=shape)).astype("float32")

@@ -29,8 +29,3 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         consts, carries, _ = params["ft_in"].unpack()
         return len(consts), len(carries)
     return params["num_consts"], params["num_carry"]
-
-
-def manual_axes(params: dict[str, Any]) -> frozenset[str]:
-    """The axes that a `shard_map` equation makes manual."""
-    return params.get("newly_manual_axes") or params["manual_axes"]

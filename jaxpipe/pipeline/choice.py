@@ -101,14 +101,18 @@ def _best(
     placement: Placement,
     allowed: Mapping[Node, np.ndarray],
 ) -> Choice | None:
-    """The coarsest of `options` that is nearly as fast as any. The fourth is a last resort."""
+    """The coarsest of `options` that is nearly as fast as any.
+
+    The first two are narrow enough to set models side by side. The fourth is a last resort.
+    """
     found: list[Choice] = []
+    merged = False
     for i, positions in enumerate(options):
-        if found and i == 3:
+        if found and i >= (2 if merged else 3):
             break
         segments = find.between(graph, positions)
-        if i < 2:
-            segments = find.side_by_side(graph, segments, len(placement))
+        if i < 2 and (by_depth := find.side_by_side(graph, segments, len(placement))):
+            segments, merged = by_depth, True
         matrix = np.ones((len(segments), len(placement)), bool)
         for row, segment in zip(matrix, segments, strict=True):
             for node in segment:

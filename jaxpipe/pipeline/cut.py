@@ -17,7 +17,7 @@ from jaxpipe.ir.trace import LOOP, MARK
 from jaxpipe.pipeline import invariants
 from jaxpipe.pipeline.choice import Choice, Cut, Placement, TooFewSegments, choose_cut
 from jaxpipe.pipeline.graph import Graph, Origin, build_graph
-from jaxpipe.pipeline.layers import Piece, cut_scan, unroll_outer_scans
+from jaxpipe.pipeline.layers import Piece, cut_scan, deal_slices, unroll_outer_scans
 
 _MOST_CHUNKS_FOLLOWED = 16
 
@@ -91,6 +91,10 @@ def _cut_loop(loop: Op, origins: Mapping[Value, Origin], how: Cut, placement: Pl
     placements = [placement] if trained else [placement, *_usual_placements(max(placement) + 1)]
     choice = choose_cut(body, graph, how, placements, loops.length(loop))
     body = _tag_nodes(body, graph, choice, invariants.movable(body.ops, whole, active))
+    if any(choice.placement):
+        body = deal_slices(
+            prune(body), choice.placement, invariants.movable(body.ops, whole, active)
+        )
     body = _settle_floating(prune(body), whole, trained, len(choice.placement))
     return with_body(loop, body, params={**loop.params, "placement": choice.placement})
 

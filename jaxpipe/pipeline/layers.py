@@ -1,6 +1,7 @@
 """Cutting a scan over stacked layers into shorter scans, and dealing its weights to the ranks."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from jax import lax
 
 from jaxpipe.ir.evaluate import scan_parts
 from jaxpipe.ir.program import Op, Program, Tag, Value
-from jaxpipe.ir.rewrite import Builder, descendants, rewrite
+from jaxpipe.ir.rewrite import Builder, descendants, rewrite, substitute
 from jaxpipe.ir.trace import MARK
 from jaxpipe.pipeline.graph import is_weight
 from jaxpipe.pipeline.primitives import deal_p
@@ -118,6 +119,58 @@ def cut_scan(
         *carries,
         *(builder.call(lambda *ys: [jnp.concatenate(ys)], c, last)[0] for c in columns),
     ]
+
+
+def deal_slices(body: Program, placement: Sequence[int], movable: Collection[Value]) -> Program:
+    """Deals the stacks that a Python loop indexes layer by layer. Nodes have their chunks."""
+    readers: dict[Value, set[int]] = defaultdict(set)
+    for op in reversed(body.ops):
+        chunks = set().union(*(readers[value] for value in op.outputs))
+        for value in op.inputs:
+            readers[value].update(chunks if op.tag.chunk is None else [op.tag.chunk])
+
+    builder = Builder()
+    new: dict[Value, Value] = {}
+    for op in body.ops:
+        if op.outputs and op.outputs[0] in new:
+            continue
+        stack = op.inputs[0] if _layers_taken(op) else None
+        if stack in movable and is_weight(stack):
+            taken = [pair for x in body.consumers[stack] for pair in _layers_taken(x).items()]
+            owners = [
+                {c for v, i in taken if i == n for c in readers[v]} for n in range(stack.shape[0])
+            ]
+            if all(len(chunks) == 1 for chunks in owners) and len(set().union(*owners)) > 1:
+                deal = partial(
+                    _deal_layers, like=stack, chunks=[*map(min, owners)], placement=placement
+                )
+                layers = builder.call(deal, [new.get(stack, stack)], op.tag)
+                for value, i in taken:
+                    reshape = partial(lambda x, shape: [x.reshape(shape)], shape=value.shape)
+                    [new[value]] = builder.call(reshape, [layers[i]], op.tag)
+                continue
+        builder.add(substitute(op, new))
+    return builder.program(body.inputs, [new.get(value, value) for value in body.outputs])
+
+
+def _layers_taken(op: Op) -> dict[Value, int]:
+    """The results of `op` that are one entry along its operand's first axis, with the index."""
+    if op.name == "unstack" and op.params["axis"] == 0:
+        return {value: i for i, value in enumerate(op.outputs)}
+    if op.name == "slice" and op.outputs[0].shape == (1, *op.inputs[0].shape[1:]):
+        return {op.outputs[0]: op.params["start_indices"][0]}
+    return {}
+
+
+def _deal_layers(
+    stack: Any, like: Value, chunks: Sequence[int], placement: Sequence[int]
+) -> list[Any]:
+    pieces: list[Piece] = []
+    for chunk, run in itertools.groupby(chunks):
+        start = pieces[-1].stop if pieces else 0
+        pieces.append(Piece(start, start + len(list(run)), chunk, placement[chunk]))
+    parts = _deal(stack, like, pieces, max(placement) + 1)
+    return [layer for part in parts for layer in lax.split(part, [1] * len(part))]
 
 
 def _deal(stored: Any, like: Value, pieces: Sequence[Piece], ranks: int) -> list[Any]:

@@ -14,6 +14,7 @@ from jaxpipe.ir.analysis import Groups
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.trace import LOOP
+from jaxpipe.sharding.manual import uses_axis
 
 _SMALLEST_SPLIT = 2**15
 """Bytes. A smaller weight is never worth the collectives that splitting it takes."""
@@ -108,7 +109,7 @@ def place(
                 family.ranks.add(None)
             elif layout and layout.stage is not None:
                 family.stages.add(layout.stage)
-    _hear_loops(program, family_of)
+    _hear_loops(program, family_of, pipe_axis)
     for output, position in successors.items():  # State that is only ever overwritten.
         old, new = family_of.get(program.inputs[position]), family_of.get(program.outputs[output])
         if old and new and not old.ranks:
@@ -165,7 +166,9 @@ def _families(program: Program) -> dict[Value, _Family]:
     return {value: families[groups.find(value)] for value in bulk}
 
 
-def _hear_loops(program: Program, family_of: Mapping[Value, _Family]) -> None:
+def _hear_loops(
+    program: Program, family_of: Mapping[Value, _Family], pipe_axis: str | None
+) -> None:
     """Notes in each family which ranks read it or add to it."""
     clock = iter(range(1 << 62))
 
@@ -190,6 +193,9 @@ def _hear_loops(program: Program, family_of: Mapping[Value, _Family]) -> None:
             note(op.inputs[0], None).dealt = True
         elif op.name == "collect":
             note(op.outputs[0], None).trained = True
+        elif op.bodies and uses_axis(op, pipe_axis):
+            for value in op.inputs:
+                note(value, None)
 
 
 def _lonely(families: Sequence[_Family], ranks: int) -> list[_Family]:
@@ -248,10 +254,11 @@ def _tag_ops(
 ) -> Program:
     """An op runs with its family. One on scalars runs on a rank if they all come from that rank.
 
-    A value that is made from no array, such as a learning rate, is on every rank already.
+    An array that is made from scalars or keys, such as noise, is made where it is read.
     """
     stages = {v: home for v, home in zip(program.inputs, homes, strict=True) if v in family_of}
     ops = []
+    made_where_read = set()
     for op in program.ops:
         ranks: Sequence[int | None] = ()
         if op.name == LOOP:
@@ -261,9 +268,22 @@ def _tag_ops(
         elif family := next(filter(None, map(family_of.get, (*op.outputs, *op.inputs))), None):
             op = op.tagged(rank=family.rank, chunk=None if family.rank is None else family.chunk)
             ranks = [family.rank] * len(op.outputs)
+        elif any(value.ndim and not value.is_key for value in op.outputs):
+            made_where_read.add(op)
+            ranks = [None] * len(op.outputs)
         elif near := {stages[value] for value in op.inputs if value in stages}:
             op = op.tagged(rank=near.pop() if len(near) == 1 else None)
             ranks = [op.tag.rank] * len(op.outputs)
         stages.update(zip(op.outputs, ranks, strict=False))
         ops.append(op)
+
+    readers: dict[Value, set[int | None]] = defaultdict(set, {v: {None} for v in program.outputs})
+    for i, op in reversed(list(enumerate(ops))):
+        if (
+            op in made_where_read
+            and len(near := set().union(*map(readers.__getitem__, op.outputs))) == 1
+        ):
+            ops[i] = op.tagged(rank=near.pop())
+        for value in op.inputs:
+            readers[value].add(ops[i].tag.rank)
     return program.with_ops(ops)

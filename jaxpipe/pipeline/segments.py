@@ -51,7 +51,7 @@ def automatic_positions(graph: Graph) -> Iterator[list[int]]:
     products = [i for i in readers if _is_product(graph.nodes[i])]
     gaps = list(itertools.pairwise(products))
     positions = [graph.narrowest(a, b) for a, b in gaps]
-    counts = [graph.crossing[0][position] for position in positions]
+    counts = [max(graph.crossing[0][position], 1) for position in positions]
     narrow = [i for i, n in enumerate(counts) if n == min(counts[max(i - 1, 0) : i + 2])]
     yield [positions[i] for i in narrow if len({_layer(graph.nodes[j]) for j in gaps[i]}) > 1]
     yield [positions[i] for i in narrow]
@@ -69,8 +69,8 @@ def _layer(node: Node) -> tuple[int | None, str]:
     return node.layer, re.sub(r"(?<=\d)\D.*", "", path)
 
 
-def side_by_side(graph: Graph, segments: Segments, at_least: int) -> Segments:
-    """`segments`, merged by depth if the loss runs several models one after the other.
+def side_by_side(graph: Graph, segments: Segments, at_least: int) -> Segments | None:
+    """`segments`, merged by depth, if the loss runs several models one after the other.
 
     Cut in program order, a reference model and a trained one would get half of the ranks each,
     and a model that is called twice would need its weights on two ranks.
@@ -80,11 +80,19 @@ def side_by_side(graph: Graph, segments: Segments, at_least: int) -> Segments:
     for link in graph.links:
         if segment_of[link.source] == segment_of[link.target]:
             parts.join(link[:2])
-    depths: dict[int, int] = defaultdict(int)
-    for source, target, _ in sorted(graph.links, key=lambda link: link.target):
-        if (part := parts.find(target)) != parts.find(source):
-            depths[part] = max(depths[part], depths[parts.find(source)] + 1)
-    merged: list[list[int]] = [[] for _ in range(max(depths.values(), default=0) + 1)]
-    for node in segment_of:
-        merged[depths[parts.find(node)]].append(node)
-    return merged if at_least <= len(merged) <= 0.75 * len(segments) else segments
+    # A node's depth is the most products on a path to it. A part is as deep as its deepest node.
+    sources = defaultdict(list)
+    for link in graph.links:
+        sources[link.target].append(link.source)
+    depths: list[int] = []
+    levels: dict[int, int] = defaultdict(int)
+    for i, node in enumerate(graph.nodes):
+        depths.append(max((depths[source] for source in sources[i]), default=0) + _is_product(node))
+        before = (levels[parts.find(other)] for other in (i, *sources[i]))
+        levels[parts.find(i)] = max(depths[i], *before)
+    merged = defaultdict(list)
+    for i in segment_of:
+        merged[levels[parts.find(i)]].append(i)
+    if at_least <= len(merged) <= 0.75 * len(segments):
+        return [merged[level] for level in sorted(merged)]
+    return None

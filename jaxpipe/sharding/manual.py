@@ -10,19 +10,42 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.errors import JaxpipeError, located
-from jaxpipe.ir import compat, evaluate
-from jaxpipe.ir.layout import Layout, Sizes, ways
+from jaxpipe.ir.layout import Layout, Sizes
 from jaxpipe.ir.program import Op, Program
+from jaxpipe.ir import loop as loops
 from jaxpipe.ir.verify import named_axes
 from jaxpipe.sharding.specs import spec_axes
 
-_REDUCERS = {"psum": lax.psum, "psum_invariant": lax.psum, "pmax": lax.pmax, "pmin": lax.pmin}
+
+def uses_axis(op: Op, axis: str | None) -> bool:
+    """Whether `op` is a `shard_map` that names `axis`, or has one in it."""
+    for inner in op.walk():
+        specs = (
+            (*inner.params["in_specs"], *inner.params["out_specs"])
+            if inner.name == "shard_map"
+            else ()
+        )
+        if axis in (*named_axes(inner), *jax.tree.leaves([list(spec) for spec in specs])):
+            return True
+    return False
 
 
-def layouts(op: Op, sizes: Sizes, pipe_axis: str | None) -> tuple[list[Layout], list[Layout]]:
-    """The layouts of the operands and of the results."""
+def refuse_pipe_axis(program: Program, pipe_axis: str | None) -> None:
+    """A chunk runs on one rank, so the user's code in it can't use the others."""
+    for op in (op for loop in loops.loops(program) for op in loop.body.walk()):
+        if op.name == "shard_map" and uses_axis(op, pipe_axis):
+            message = f"This shard_map uses the pipe axis, {pipe_axis!r}. Use only the other axes."
+            raise JaxpipeError(located(message, op.tag.where))
+
+
+def layouts(op: Op, sizes: Sizes) -> tuple[list[Layout], list[Layout]]:
+    """The layouts of the operands and of the results.
+
+    In a chunk they may name the pipe axis after all: JAX stacks a copy of each residual for every
+    device. A rank then holds the one copy that it reads, and nothing is sent.
+    """
     theirs = op.params["mesh"].shape
-    if any(sizes.get(axis) != theirs[axis] for axis in compat.manual_axes(dict(op.params))):
+    if any(sizes.get(axis) != theirs[axis] for axis in op.params["newly_manual_axes"]):
         message = f"This shard_map has the mesh {dict(theirs)}. Give it the step's, {dict(sizes)}."
         raise JaxpipeError(located(message, op.tag.where))
     specs = *op.params["in_specs"], *op.params["out_specs"]
@@ -30,30 +53,22 @@ def layouts(op: Op, sizes: Sizes, pipe_axis: str | None) -> tuple[list[Layout], 
         Layout(spec_axes(spec, value.ndim, sizes, "a value of shard_map"))
         for spec, value in zip(specs, (*op.inputs, *op.outputs), strict=True)
     ]
-    if any(pipe_axis in layout.sharded for layout in found):
-        raise _uses_pipe_axis(op, pipe_axis)
     return found[: len(op.inputs)], found[len(op.inputs) :]
 
 
-def local_body(body: Program, sizes: Sizes, pipe_axis: str | None) -> Program:
-    """`body`, made safe to run on one rank, under a guard."""
+def local_body(body: Program, barred: str | None) -> Program:
+    """`body`, made fit for the step's own `shard_map`. On a rank, `barred` is the pipe axis."""
 
     def convert(op: Op) -> Op:
-        if op.bodies:
-            return replace(op, bodies=tuple(local_body(b, sizes, pipe_axis) for b in op.bodies))
-        if op.name == "sharding_constraint":
-            return replace(op, run=evaluate.identity)
         axes = named_axes(op)
-        if op.name in _REDUCERS:
-            # JAX's own transpose sums over every axis that the specs leave out. Ranks would agree.
-            kept = tuple(axis for axis in axes if axis != pipe_axis)
-            copies = ways(set(axes) - set(kept), sizes) if op.name.startswith("psum") else 1
-            params = {"axes": kept, "copies": copies, "groups": op.params.get("axis_index_groups")}
-            return replace(op, name=op.name.removesuffix("_invariant"), run=_reduce, params=params)
-        if pipe_axis in axes:
-            raise _uses_pipe_axis(op, pipe_axis)
-        if op.name == "ppermute":
+        if op.bodies:
+            return replace(op, bodies=tuple(local_body(inner, barred) for inner in op.bodies))
+        if op.name == "ppermute" and barred:
             return replace(op, name="all_gather", run=_permute_by_gathering)
+        if op.name == "psum_invariant" or (op.name == "psum" and barred in axes):
+            kept = tuple(axis for axis in axes if axis != barred)
+            copies = tuple(axis for axis in axes if axis == barred)
+            return replace(op, name="psum", run=_sum, params={"axes": kept, "copies": copies})
         if op.name == "all_gather_invariant":
             return replace(op, name="all_gather", run=_gather)
         return op
@@ -61,15 +76,10 @@ def local_body(body: Program, sizes: Sizes, pipe_axis: str | None) -> Program:
     return body.with_ops([convert(op) for op in body.ops])
 
 
-def _uses_pipe_axis(op: Op, pipe_axis: str | None) -> JaxpipeError:
-    message = f"This {op.name} uses the pipe axis, {pipe_axis!r}. Use only the mesh's other axes."
-    return JaxpipeError(located(message, op.tag.where))
-
-
-def _reduce(op: Op, *args: Any) -> Sequence[Any]:
-    axes, copies, groups = op.params["axes"], op.params["copies"], op.params["groups"]
-    results = _REDUCERS[op.name](list(args), axes, axis_index_groups=groups)
-    return [x * copies if copies > 1 else x for x in results]
+def _sum(op: Op, *args: Any) -> Sequence[Any]:
+    """JAX's transpose sums over the pipe axis too, where every rank would add the same."""
+    totals = lax.psum(list(args), op.params["axes"])
+    return [x * lax.axis_size(op.params["copies"]) if op.params["copies"] else x for x in totals]
 
 
 def _gather(op: Op, x: Any) -> Sequence[Any]:

@@ -33,7 +33,7 @@ def partition(
     """
     context = Context(sizes, pipe_axis, hints, {})
     scope = Scope(context, program, inputs)
-    _partition_ops(scope)
+    _partition_ops(scope, is_step=True)
     layouts, results = [], []
     for value, wanted in zip(program.outputs, outputs, strict=True):
         tag = _tag_of(program, value)
@@ -54,7 +54,8 @@ def _tag_of(program: Program, value: Value) -> Tag:
     return program.producers[value].tag if value in program.producers else Tag()
 
 
-def _partition_ops(scope: Scope) -> None:
+def _partition_ops(scope: Scope, is_step: bool = False) -> None:
+    """A body's outputs may stay partial, but not the step's."""
     outputs = set(scope.program.outputs)
     for op in scope.program.ops:
         deferrable = all(_may_stay_partial(scope, op, value, outputs) for value in op.outputs)
@@ -63,7 +64,7 @@ def _partition_ops(scope: Scope) -> None:
         elif op.effect:
             _effect(scope, op)
         else:
-            _primitive(scope, op, deferrable and outputs.isdisjoint(op.outputs))
+            _primitive(scope, op, deferrable and not (is_step and outputs.intersection(op.outputs)))
         for value in op.outputs:
             layout = scope.layout(value)
             stays = layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs)
@@ -180,10 +181,10 @@ def _stackable(scope: Scope, value: Value, like: Value, tag: Tag) -> Layout:
 
 
 def _shard_map(scope: Scope, op: Op) -> None:
-    sizes, pipe_axis, stage = scope.context.sizes, scope.context.pipe_axis, scope.stage(op.tag)
-    operands, results = manual.layouts(op, sizes, pipe_axis)
+    barred, stage = scope.barred(op.tag), scope.stage(op.tag)
+    operands, results = manual.layouts(op, scope.context.sizes)
     inputs = _get_all(scope, op, [layout.on(stage) for layout in operands])
-    body = manual.local_body(op.body, sizes, pipe_axis)
+    body = manual.local_body(op.body, barred)
     local = replace(op, run=evaluate.call, params={}, bodies=(body,))
     _add(scope, local, inputs, [layout.on(stage) for layout in results])
 

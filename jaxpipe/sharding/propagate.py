@@ -192,16 +192,16 @@ def _pins(
 ) -> Iterable[tuple[Value, tuple[Dims, Collection[int]]]]:
     """The values whose layouts the step itself states, with the dimensions that it states."""
     for top in program.ops:
-        on_stage = top.name == LOOP or top.tag.rank is not None
+        barred = pipe_axis if top.name == LOOP or top.tag.rank is not None else None
         for op in top.walk() if top.name != "shard_map" else [top]:
             if op.name == "shard_map":
-                operands, results = manual.layouts(op, sizes, pipe_axis)
+                operands, results = manual.layouts(op, sizes)
                 for value, layout in zip(op.inputs, operands, strict=True):
                     yield value, (layout.dims, ())
                 for value, layout in zip(op.outputs, results, strict=True):
                     yield value, (layout.dims, range(value.ndim))
             elif op.name == "sharding_constraint":
-                yield op.outputs[0], _constraint(op, sizes, pipe_axis if on_stage else None)
+                yield op.outputs[0], _constraint(op, sizes, barred)
 
 
 def _constraint(op: Op, sizes: Sizes, barred: str | None) -> tuple[Dims, Collection[int]]:

@@ -93,6 +93,8 @@ class Scope:
     def settled(self, value: Value, tag: Tag) -> Layout:
         """The layout nearest to the one that `value` has, in which an op can read it as it is."""
         layout = self.layout(value)
+        if self.on_stage and not layout.partial:
+            return layout
         layout = self.context.hints.layout(value) if layout.partial else layout
         return layout.without(self.barred(tag)).on(self.stage(tag))
 

@@ -1,0 +1,241 @@
+"""What the compiled program does and doesn't do."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import (
+    assert_close,
+    bytes_per_device,
+    collectives,
+    emitted,
+    lm_loss,
+    mlp,
+    mlp_loss,
+    regression,
+    stacked,
+    tokens,
+    train_step,
+    transformer,
+)
+from jax import lax
+
+import jaxpipe as jp
+from jaxpipe.ir.program import Role, Value
+from jaxpipe.ir.trace import LOOP, from_jaxpr
+from jaxpipe.ir.verify import BrokenProgram, check_guards, verify
+from jaxpipe.pipeline import ticks
+
+ADAM = optax.adamw(1e-2)
+
+
+def training(loss_fn, params, batch, microbatches, ranks=2, **options):
+    fn = train_step(loss_fn, ADAM, microbatches)
+    step = jp.parallelize(jp.make_mesh(pipe=ranks), donate_argnums=(0, 1), **options)(
+        lambda *args: fn(*args)[:3]
+    )
+    return step, (params, ADAM.init(params), batch)
+
+
+def copies_in_loop(step, args):
+    """The copies of a stash or a total in the compiled program, other than before the loop."""
+    [loop] = [
+        e
+        for e, around in emitted(step, *args)
+        if e.primitive.name == "scan" and "scan" not in around
+    ]
+    # A micro-batch's arrays have 5 tokens. What is larger than any of them is a buffer.
+    shapes = {",".join(map(str, var.aval.shape)) for var in loop.outvars if var.aval.size >= 256}
+    assert shapes
+    computations = step.lower(*args).compile().as_text().split("\n\n")
+    inner = [text for text in computations if not text.lstrip().startswith("ENTRY")]
+    found = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(%?(?!param_)", "\n".join(inner))
+    return [shape for shape in found if shape in shapes]
+
+
+@pytest.mark.parametrize("form", ["equal", "stacked", "uneven"])
+@pytest.mark.parametrize("schedule", ["interleaved", "zb_h1"])
+def test_no_stash_or_accumulator_is_copied_in_the_loop(schedule, form):
+    params, batch = transformer(4, width=16), tokens(8, length=5)
+    setups = {
+        "equal": (lm_loss, params, batch),
+        "stacked": (lm_loss, stacked(params), batch),
+        "uneven": (mlp_loss, mlp([8, 40, 33, 50, 8]), regression(40)),
+    }
+    assert not copies_in_loop(*training(*setups[form], 8, schedule=schedule))
+
+
+def test_the_search_for_copies_finds_those_of_a_careless_guard(monkeypatch):
+    def careless(due, run, job, written):
+        return jax.tree.map(
+            partial(jnp.where, due), lax.cond(due, partial(run, job), list, written), written
+        )
+
+    monkeypatch.setattr(ticks, "_by_cond", careless)
+    assert copies_in_loop(*training(lm_loss, transformer(2, width=16), tokens(8, length=5), 8))
+
+
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "eager_1f1b", "interleaved", "zb_v", "auto"])
+def test_code_and_memory_dont_grow_with_microbatches(schedule):
+    sizes = []
+    for count in 16, 64:
+        params = transformer(2, width=16, vocabulary=4096)
+        step, args = training(lm_loss, params, tokens(count, length=16), count, schedule=schedule)
+        compiled = step.lower(*args).compile()
+        sizes.append(
+            (compiled.as_text().count(" = "), compiled.memory_analysis().temp_size_in_bytes)
+        )
+    code, memory = np.divide(*sizes[::-1])
+    assert abs(code - 1) < 0.01
+    assert memory > 2 if schedule == "gpipe" else abs(memory - 1) < 0.01
+
+
+@pytest.mark.parametrize(("layers", "schedule"), [(8, "interleaved"), (7, "1f1b"), (8, "zb_v")])
+def test_equal_blocks_send_no_weight(layers, schedule):
+    step, args = training(
+        mlp_loss, mlp([512] * (layers + 1)), regression(4, 512, 512), 4, 4, schedule=schedule
+    )
+    assert {(name, aval.size) for name, _, aval in collectives(step, *args)} == {
+        ("ppermute", 512),
+        ("psum", 1),
+    }
+
+
+def test_equal_chunks_share_code():
+    def products(ranks):
+        step, args = training(
+            mlp_loss, mlp([8] * (ranks + 1)), regression(8), 8, ranks, schedule="eager_1f1b"
+        )
+        names = [eqn.primitive.name for eqn, _ in emitted(step, *args)]
+        return names.count("dot_general"), names.count("sqrt")
+
+    assert products(3) == products(8) == (2 + 3 + 3, 2)
+
+
+def test_a_second_call_neither_compiles_nor_moves_and_donates(caplog):
+    def fn(params, batch, rate, count):
+        loss, grads = jp.value_and_grad(mlp_loss, microbatches=2)(params, batch)
+        return jax.tree.map(lambda p, g: p - rate * g, params, grads), count + 1, loss
+
+    step = jp.parallelize(jp.make_mesh(pipe=2), donate_argnums=0)(fn)
+    start, batch = mlp([8, 4, 4, 8]), regression(4)
+    with jax.log_compiles():
+        params, count, _ = step(start, batch, 0.1, 0)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        assert step.place(params, batch, 0.2, count)[0][0]["w"] is params[0]["w"]
+        got = step(params, batch, 0.2, count)
+        assert "Compiling" not in caplog.text
+    assert_close(got, jax.jit(fn)(fn(start, batch, 0.1, 0)[0], batch, 0.2, 1))
+    with pytest.raises(RuntimeError, match=r"deleted|donated"):
+        np.asarray(params[0]["w"] + 1)
+
+
+def test_static_and_keyword_arguments():
+    def fn(params, power, batch, *, scale):
+        loss, _ = jp.value_and_grad(mlp_loss, microbatches=2)(params, batch)
+        return scale * loss ** len(power)
+
+    step = jp.parallelize(jp.make_mesh(pipe=2), static_argnums=1)(fn)
+    for power in "a", "ab":
+        args = mlp([8] * 3), power, regression(4)
+        assert_close(step(*args, scale=2.0), fn(*args, scale=2.0))
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_init_builds_each_leaf_where_it_will_live(stack):
+    def make():
+        keys = jax.random.split(jax.random.key(0), 8)
+        layers = jax.vmap(lambda key: {"w": jax.random.normal(key, (64, 64)), "b": jnp.zeros(64)})
+        params = (
+            layers(keys) if stack else [jax.tree.map(lambda x: x[0], layers(k[None])) for k in keys]
+        )
+        return params, ADAM.init(params)
+
+    def loss_fn(params, batch):
+        each = [jax.tree.map(lambda w, i=i: w[i], params) for i in range(8)] if stack else params
+        return mlp_loss(each, batch)
+
+    step, (*_, batch) = training(loss_fn, make()[0], regression(4, 64, 64), 4, 4)
+    state = step.init(make, jax.eval_shape(lambda: batch))
+    assert_close(state, make())
+    total = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    assert max(bytes_per_device(state).values()) < 1.01 * total / 4
+    placed = step.place(*state, batch)
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a is b, placed[:2], state)))
+
+
+@pytest.mark.parametrize("schedule", ["eager_1f1b", "interleaved", "zb_v"])
+def test_a_hand_off_with_slack_doesnt_depend_on_the_job_beside_it(schedule):
+    step, args = training(mlp_loss, mlp([8] * 5), regression(8), 8, schedule=schedule)
+    [loop] = [eqn for eqn, _ in emitted(step, *args) if eqn.primitive.name == "scan"]
+    body = from_jaxpr(loop.params["jaxpr"], final=True)
+    behind = {value: set() for value in body.inputs}
+    for op in body.ops:
+        behind |= dict.fromkeys(op.outputs, {op}.union(*(behind[value] for value in op.inputs)))
+
+    def having(name):
+        return [op for op in body.ops if any(inner.name == name for inner in op.walk())]
+
+    def waits(a, b):
+        return b in behind[a.outputs[0]]
+
+    free = [
+        any(not waits(x, job) and not waits(job, x) for job in having("dot_general"))
+        for x in having("ppermute")
+    ]
+    assert any(free) if schedule == "zb_v" else free == [True, True]
+
+
+def test_the_while_guard_of_gpus_gives_the_same(monkeypatch):
+    monkeypatch.setattr(ticks, "_by_cond", ticks._by_while)
+    fn, args = jp.value_and_grad(mlp_loss, microbatches=4), (mlp([8] * 5), regression(4))
+    assert_close(jp.parallelize(jp.make_mesh(pipe=2), schedule="zb_v")(fn)(*args), fn(*args))
+
+
+@pytest.mark.parametrize(("guard", "hangs"), [("rank", True), ("input", True), ("agreed", False)])
+def test_the_check_for_a_hand_off_under_a_ranks_guard(guard, hangs):
+    def device(x):
+        values = {"rank": lax.axis_index("pipe"), "input": x[0], "agreed": lax.psum(x[0], "pipe")}
+        swap = partial(lax.ppermute, axis_name="model", perm=[(0, 1), (1, 0)])
+        carry, _ = lax.scan(
+            lambda c, _: ((lax.cond(c[1], swap, jnp.sin, c[0]), values[guard] > 0), None),
+            (x, False),
+            length=2,
+        )
+        return carry[0]
+
+    jaxpr = jax.make_jaxpr(device, axis_env=[("pipe", 2), ("model", 2)])(jnp.ones(2))
+    check = partial(check_guards, from_jaxpr(jaxpr, final=True), [True], "pipe")
+    if hangs:
+        with pytest.raises(BrokenProgram, match="guard that differs"):
+            check()
+    else:
+        check()
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (lambda op: op.tagged(chunk=None), "chunk None"),
+        (lambda op: op.tagged(role=Role.OPTIMIZE), "role OPTIMIZE"),
+        (lambda op: op.tagged(role=Role.BACKWARD), "may be later"),
+        (lambda op: replace(op, inputs=(Value((), np.float32),)), "not defined"),
+    ],
+)
+def test_the_verifier_finds_a_lost_tag(harm, words):
+    step, args = training(mlp_loss, mlp([8] * 3), regression(4), 4)
+    program = step._executable(args, {})[0].compilation.passes["schedule"]
+    [loop] = [op for op in program.ops if op.name == LOOP]
+    victim = next(op for op in loop.body.ops if op.name == "tanh")
+    body = loop.body.with_ops([harm(op) if op is victim else op for op in loop.body.ops])
+    harmed = program.with_ops(
+        [replace(op, bodies=(body,)) if op is loop else op for op in program.ops]
+    )
+    with pytest.raises(BrokenProgram, match=words):
+        verify(harmed, "schedule", jobs=True)
