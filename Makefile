@@ -5,9 +5,6 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint examples bench check-tpu check-gpu
 
-demo: $(VENV)/.base
-	$(BIN)/python examples/gpt.py $(ARGS)
-
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
