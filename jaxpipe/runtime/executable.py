@@ -1,16 +1,18 @@
 """Running a compiled step on the user's arrays."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import jax
 
 from jaxpipe.compiler import Compilation
 from jaxpipe.emit import emit
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Value
 from jaxpipe.pipeline.overlay import Slot
-from jaxpipe.runtime import transfer
+from jaxpipe.runtime import agreement, hosts, shards, transfer
 from jaxpipe.runtime.slots import Joint
 from jaxpipe.tracing import under_mesh
 
@@ -20,7 +22,7 @@ class Executable:
 
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
-        self._fillers: dict[int, list[jax.Array]] = {}
+        self._has_run = False
 
     @cached_property
     def shardings(self) -> list[jax.NamedSharding]:
@@ -40,45 +42,92 @@ class Executable:
 
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
-        return self.lowered.compile()
+        compilation = self.compilation
+        if not self._spans_hosts:
+            return self.lowered.compile()
+        slots = compilation.input_slots, compilation.output_slots
+        agreement.check_program(compilation.name, self.lowered, compilation.stages.mesh, slots)  # type: ignore[arg-type]
+        with hosts.together():  # A collective gives up on a process that is still compiling.
+            return self.lowered.compile()
 
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         """`leaves` where the step wants them. Those already there are returned as they are."""
+        placed = list(leaves)
         astray = [
             i
             for i, (leaf, sharding) in enumerate(zip(leaves, self.shardings, strict=True))
-            if not (isinstance(leaf, jax.Array) and _has(leaf, sharding))
-            and not isinstance(leaf, jax.ShapeDtypeStruct)
+            if getattr(leaf, "sharding", None) is not sharding
+            or type(leaf) is jax.ShapeDtypeStruct
+            or leaf.is_deleted()
         ]
-        placed = list(leaves)
+        transfer.refuse_deleted([(self._names[i], leaves[i]) for i in astray])
         moved = transfer.put([leaves[i] for i in astray], [self.shardings[i] for i in astray])
         for i, leaf in zip(astray, moved, strict=True):
             placed[i] = leaf
         return placed
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        compilation, compiled = self.compilation, self.compiled
-        leaves = self.place(leaves)
-        arguments = [
-            joint.join(leaves, self._filler(i, joint)) if joint else leaves[slot.leaves[0]]
-            for i, (slot, joint) in enumerate(self._inputs)
-        ]
-        results: list[Any] = [None] * len(compilation.output_layouts)
-        for (slot, joint), result in zip(self._outputs, compiled(*arguments), strict=True):
-            if joint is None:
-                results[slot.leaves[0]] = result
-            elif (filler := joint.split(result, results)) and slot in self._heirs:
-                self._fillers[self._heirs[slot]] = filler
-        return compilation.traced.result_tree.unflatten(results)
+        compiled, given = self.compiled, leaves
+        leaves = self.place(given)
+        self._refuse_double_donation(leaves)
+        if self._spans_hosts and not self._has_run:
+            agreement.check_host_values(list(zip(self._names, given, strict=True)))
+        self._has_run = True
 
-    def _filler(self, number: int, joint: Joint) -> list[jax.Array]:
-        """Filler that is donated comes back with the results, and serves the next call."""
-        if not joint.vacant:
-            return []
-        filler = self._fillers.pop(number, None) or joint.new_filler()
-        if not self.compilation.donates(joint.slot):
-            self._fillers[number] = filler
-        return filler
+        arguments = [
+            joint.join([leaves[i] for i in slot.leaves], filler)
+            if joint
+            else leaves[slot.leaves[0]]
+            for (slot, joint), filler in zip(self._inputs, self._fillers, strict=True)
+        ]
+        results = self._split(compiled(*arguments))
+        if self._spans_hosts:
+            for i in self._donated:  # So that a process that holds none of it refuses it too.
+                leaves[i].delete()
+        return self.compilation.traced.result_tree.unflatten(results)
+
+    def _split(self, outputs: Sequence[jax.Array]) -> list[Any]:
+        results: list[Any] = [None] * len(self.compilation.output_layouts)
+        for (slot, joint), heir, output in zip(self._outputs, self._heirs, outputs, strict=True):
+            own = joint.split(output) if joint else [output]
+            if heir:
+                heir.remember(own, output)
+            for i, leaf in zip(slot.leaves, own, strict=True):
+                results[i] = leaf
+        return results
+
+    def _refuse_double_donation(self, leaves: Sequence[Any]) -> None:
+        """XLA would notice too, but only after it had taken other arguments."""
+        if not self._donated or len(set(map(id, leaves))) == len(leaves):
+            return
+        donors = {id(leaves[i]): i for i in self._donated}
+        for i, leaf in enumerate(leaves):
+            if (donor := donors.get(id(leaf), i)) != i:
+                raise JaxpipeError(
+                    f"{self._names[donor]} is donated, but {self._names[i]} is the same array. "
+                    "Pass a copy as one of them, or take the argument out of donate_argnums."
+                )
+
+    @cached_property
+    def _spans_hosts(self) -> bool:
+        return hosts.spans_all(self.compilation.stages.sharding(Layout.replicated(0)))
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [leaf.name for leaf in self.compilation.traced.leaves]
+
+    @cached_property
+    def _donated(self) -> list[int]:
+        slots = filter(self.compilation.donates, self.compilation.input_slots)
+        return [i for slot in slots for i in slot.leaves]
+
+    @cached_property
+    def _fillers(self) -> list[Callable[..., jax.Array]]:
+        """Where each argument gets its filler. Those that aren't donated can all share theirs."""
+        shared, compilation = cache(shards.filler), self.compilation
+        return [
+            shards.filler if compilation.donates(s) else shared for s in compilation.input_slots
+        ]
 
     @cached_property
     def _inputs(self) -> list[tuple[Slot, Joint | None]]:
@@ -95,20 +144,13 @@ class Executable:
         return [(s, Joint(s, values[s.leaves[0]], stages) if s.ranks else None) for s in slots]
 
     @cached_property
-    def _heirs(self) -> dict[Slot, int]:
-        """For a result's slot, the donated argument whose filler it can replace."""
-        compilation = self.compilation
-        donated = {
-            (slot.leaves, slot.ranks, slot.layout): number
-            for number, slot in enumerate(compilation.input_slots)
-            if compilation.donates(slot)
+    def _heirs(self) -> list[Joint | None]:
+        """For each result, the joint of the argument that it becomes when it is fed back."""
+        joints: dict[Any, Joint | None] = {
+            (s.leaves, s.ranks, s.layout): j for s, j in self._inputs
         }
-        keys = {
-            slot: (tuple(map(compilation.successors.get, slot.leaves)), slot.ranks, slot.layout)
-            for slot in compilation.output_slots
-        }
-        return {slot: donated[key] for slot, key in keys.items() if key in donated}  # type: ignore[index]
-
-
-def _has(leaf: jax.Array, sharding: jax.NamedSharding) -> bool:
-    return leaf.sharding is sharding or (leaf.sharding == sharding and leaf.committed)
+        successor = self.compilation.successors.get
+        return [
+            joints.get((tuple(map(successor, slot.leaves)), slot.ranks, slot.layout))
+            for slot in self.compilation.output_slots
+        ]

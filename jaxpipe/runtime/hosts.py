@@ -2,8 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -20,13 +19,18 @@ def holders(sharding: Sharding) -> set[int]:
     return {device.process_index for device in sharding.device_set}
 
 
-def first_difference(contents: Sequence[Any]) -> tuple[int, int] | None:
+def spans_all(sharding: Sharding) -> bool:
+    """Whether there are several processes, and each holds a shard."""
+    return 1 < jax.process_count() == len(holders(sharding))
+
+
+def first_difference(contents: Iterable[bytes]) -> tuple[int, int] | None:
     """The first of these buffers that isn't the same everywhere, and a process where it differs.
 
     Every process calls this with equally many buffers, and gets the same answer.
     """
     digests = _exchange(b"".join(hashlib.sha256(each).digest() for each in contents))
-    digests = digests.reshape(jax.process_count(), len(contents), -1)
+    digests = digests.reshape(jax.process_count(), -1, hashlib.sha256().digest_size)
     items, processes = np.nonzero((digests != digests[0]).any(-1).T)
     return (int(items[0]), int(processes[0])) if items.size else None
 

@@ -42,8 +42,8 @@ def _resolved(sizes: dict[str, int], available: int) -> dict[str, int]:
     known = abs(math.prod(sizes.values()))
     if known > available:
         raise JaxpipeError(
-            f"make_mesh({asked}) needs {known} devices, but JAX has {available}. Use smaller sizes. "
-            f"On a CPU, set JAX_NUM_CPU_DEVICES={known} before JAX starts."
+            f"make_mesh({asked}) needs {known} devices, but JAX has {available}. Use smaller "
+            f"sizes. On a CPU, set JAX_NUM_CPU_DEVICES={known} before JAX starts."
         )
     if -1 in sizes.values() and available % known:
         raise JaxpipeError(

@@ -36,7 +36,15 @@ class Hop:
 
 def send(array: jax.Array, target: Sharding) -> jax.Array:
     """`array` on `target`, bit for bit. Every process must call this, whatever it holds."""
+    if array.ndim == 0:  # Shards are joined along a dimension, so a scalar borrows one.
+        return _reshaped(send(_reshaped(array, (1,)), target), ())
     return _route(array.shape, array.dtype, array.sharding, target)(array)
+
+
+def _reshaped(replicated: jax.Array, shape: Index) -> jax.Array:
+    parts = [part.reshape(shape) for part in shards.by_device(replicated).values()]
+    like = jax.ShapeDtypeStruct(shape, replicated.dtype)
+    return shards.assemble(like, replicated.sharding, parts)
 
 
 class Route:
@@ -48,8 +56,8 @@ class Route:
         self._cell = tuple(map(math.gcd, self._before, self._after))
         devices = sorted(source.device_set | target.device_set, key=lambda device: device.id)
         cells = [list(_cells(each, shape, self._cell, devices)) for each in (source, target)]
-        self._rounds = _rounds(_hops(*cells, devices))
-        _refuse_disagreement(shape, dtype, [*map(_owners, (source, target)), *cells])
+        _refuse_disagreement(shape, dtype, ([device.id for device in devices], cells))
+        self._rounds = _rounds(_hops(cells[0], cells[1], devices))
 
         mesh, spec = Mesh(np.array(devices), ("devices",)), PartitionSpec("devices")
         self._wide = NamedSharding(mesh, spec)
@@ -129,10 +137,6 @@ def _rounds(hops: Iterator[Hop]) -> list[list[Hop]]:
         sending.add((number, hop.sender))
         receiving.add((number, hop.receiver))
     return list(rounds.values())
-
-
-def _owners(sharding: Sharding) -> list[int]:
-    return sorted(device.id for device in sharding.device_set)
 
 
 def _refuse_disagreement(shape: Index, dtype: Any, plan: Any) -> None:

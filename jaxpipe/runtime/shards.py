@@ -51,7 +51,8 @@ def by_device(array: jax.Array) -> dict[Any, jax.Array]:
 
 def assemble(like: Any, sharding: Sharding, parts: Sequence[jax.Array]) -> jax.Array:
     """The array of `like`'s shape and dtype. There are no `parts` on a process that holds none."""
-    return jax.make_array_from_single_device_arrays(like.shape, sharding, parts, dtype=like.dtype)
+    dtype = None if parts else like.dtype  # Given one, JAX spends time on checking it.
+    return jax.make_array_from_single_device_arrays(like.shape, sharding, parts, dtype=dtype)
 
 
 def filler(shape: tuple[int, ...], dtype: Any, device: Any) -> jax.Array:

@@ -3,16 +3,19 @@
 Neither copies anything: a joined array and its leaves are two views of the same device buffers.
 """
 
-from collections.abc import Sequence
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Value
 from jaxpipe.pipeline.overlay import Slot
+from jaxpipe.runtime import shards
 from jaxpipe.runtime.mesh import Stages
 
 
@@ -26,55 +29,52 @@ def slot_type(slot: Slot, value: Value, stages: Stages) -> jax.ShapeDtypeStruct:
 
 
 class Joint:
-    """Joins and splits one slot whose leaves are on ranks."""
+    """Joins and splits one slot whose leaves are on ranks.
+
+    It remembers the last joined array for as long as all its leaves are alive, so leaves that come
+    back need no joining and no new filler.
+    """
 
     def __init__(self, slot: Slot, value: Value, stages: Stages) -> None:
-        self.slot, self.value = slot, value
-        self.joined = slot_type(slot, value, stages)
-        self.shardings = [stages.sharding(slot.layout.on(rank)) for rank in slot.ranks]
-        self.part_shape = slot.layout.local_shape(value.shape, stages.sizes)
+        self._like, self._raw = value.struct, shards.raw(value.struct)
+        self._is_plain = not (value.is_key or value.weak)
+        joined = slot_type(slot, value, stages)
+        self._joined, self._sharding = shards.raw(joined), joined.sharding
+        self._last: tuple[list[weakref.ref[jax.Array]], jax.Array] | None = None
+        self._forget = partial(_forget, weakref.ref(self))
 
         # Shards are listed in the order of the mesh's local devices, on the whole and on a rank.
-        devices = _local_devices(self.joined.sharding)
-        position = {device: i for i, device in enumerate(devices)}
-        self.positions = [[position[d] for d in _local_devices(s)] for s in self.shardings]
-        held = {i for positions in self.positions for i in positions}
-        self.vacant = {i: device for i, device in enumerate(devices) if i not in held}
-        self.count = len(devices)
+        self._devices = _local_devices(self._sharding)
+        position = {device: i for i, device in enumerate(self._devices)}
+        shardings = [stages.sharding(slot.layout.on(rank)) for rank in slot.ranks]
+        self._ranks = [(s, [position[d] for d in _local_devices(s)]) for s in shardings]
 
-    def new_filler(self) -> list[jax.Array]:
-        """What stands in on the devices whose rank has no leaf in the slot."""
-        shape, dtype = self.part_shape, self.value.dtype
-        return [jax.device_put(np.zeros(shape, dtype), device) for device in self.vacant.values()]
+    def join(self, leaves: Sequence[jax.Array], filler: Callable[..., jax.Array]) -> jax.Array:
+        """`filler(shape, dtype, device)` stands in where a rank has no leaf in the slot."""
+        if (last := self._last) and all(map(operator.is_, leaves, map(operator.call, last[0]))):
+            return last[1]
+        held = {k: v for leaf in leaves for k, v in shards.by_device(shards.raw(leaf)).items()}
+        shape, dtype = self._sharding.shard_shape(self._joined.shape), self._joined.dtype
+        parts = [held[d] if d in held else filler(shape, dtype, d) for d in self._devices]
+        joined = shards.assemble(self._joined, self._sharding, parts)
+        joined = shards.typed(joined, self._like) if shards.is_key(self._like) else joined
+        self.remember(leaves, joined)
+        return joined
 
-    def join(self, leaves: Sequence[Any], filler: Sequence[jax.Array]) -> jax.Array:
-        parts: list[Any] = [None] * self.count
-        for i, positions in zip(self.slot.leaves, self.positions, strict=True):
-            for position, part in zip(positions, _parts(leaves[i], len(positions)), strict=True):
-                parts[position] = part
-        for position, part in zip(self.vacant, filler, strict=True):
-            parts[position] = part
-        shape, sharding = self.joined.shape, self.joined.sharding
-        return jax.make_array_from_single_device_arrays(
-            shape, sharding, parts, dtype=self.value.dtype
-        )
+    def split(self, joined: jax.Array) -> list[jax.Array]:
+        part = (joined if self._is_plain else shards.raw(joined)).addressable_data
+        leaves = [shards.assemble(self._raw, s, list(map(part, at))) for s, at in self._ranks]
+        return leaves if self._is_plain else [shards.typed(leaf, self._like) for leaf in leaves]
 
-    def split(self, joined: jax.Array, leaves: list[Any]) -> list[jax.Array]:
-        """Puts the slot's leaves in their places in `leaves`, and returns the filler."""
-        parts = [joined.addressable_data(i) for i in range(self.count)]
-        shape, dtype = self.value.shape, self.value.dtype
-        each = zip(self.slot.leaves, self.shardings, self.positions, strict=True)
-        for i, sharding, positions in each:
-            own = [parts[position] for position in positions]
-            leaves[i] = jax.make_array_from_single_device_arrays(shape, sharding, own, dtype=dtype)
-        return [parts[position] for position in self.vacant]
+    def remember(self, leaves: Sequence[jax.Array], joined: jax.Array) -> None:
+        self._last = [weakref.ref(leaf, self._forget) for leaf in leaves], joined
+
+
+def _forget(reference: weakref.ref[Joint], _: Any) -> None:
+    """The joint is held weakly, or a dropped step would keep its arrays until a collection."""
+    if joint := reference():
+        joint._last = None
 
 
 def _local_devices(sharding: NamedSharding) -> list[Any]:
     return list(sharding.mesh.local_devices)  # type: ignore[union-attr]
-
-
-def _parts(leaf: jax.Array, count: int) -> list[Any]:
-    if count == 1 and len(leaf.sharding.device_set) == 1:
-        return [leaf]
-    return [shard.data for shard in leaf.addressable_shards]

@@ -27,7 +27,9 @@ class _LogicalArrays(ocp.type_handlers.ArrayHandler):
 
 def write(path: str, tree: Any) -> None:
     """Every process writes its own shards. `path` appears only when all have finished."""
-    arrays = _LogicalArrays(enable_write_sharding_file=False)
+    # Orbax notes which arrays are typed keys in this store, whose class it doesn't export.
+    store = getattr(ocp.type_handlers.get_type_handler(jax.Array), "_array_metadata_store", None)
+    arrays = _LogicalArrays(enable_write_sharding_file=False, array_metadata_store=store)
     with ocp.Checkpointer(_handler(arrays)) as checkpointer:
         checkpointer.save(path, tree, force=True)
 

@@ -52,7 +52,10 @@ def gather(tree: Any) -> Any:
 
 
 def put(leaves: Sequence[Any], shardings: Sequence[Sharding]) -> list[Any]:
-    """Each leaf with its sharding. A device receives only its own part."""
+    """Each leaf with its sharding. A device receives only its own part.
+
+    A leaf that moves is copied, so donating the result spares the original.
+    """
     placed = list(leaves)
     real = []
     for i, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
@@ -60,11 +63,14 @@ def put(leaves: Sequence[Any], shardings: Sequence[Sharding]) -> list[Any]:
             placed[i] = leaf.update(sharding=sharding)
         elif not has(leaf, sharding):
             real.append(i)
-    move = jax.device_put if jax.process_count() == 1 else functools.partial(map, _put_across_hosts)
+    arrays, targets = [leaves[i] for i in real], [shardings[i] for i in real]
     with jax.set_mesh(None):
-        moved = move([leaves[i] for i in real], [shardings[i] for i in real])
-        for i, leaf in zip(real, moved, strict=True):
-            placed[i] = leaf
+        if jax.process_count() == 1:
+            moved = jax.device_put(arrays, targets, may_alias=False)
+        else:
+            moved = list(map(_put_across_hosts, arrays, targets))
+    for i, leaf in zip(real, moved, strict=True):
+        placed[i] = leaf
     return placed
 
 
@@ -136,10 +142,17 @@ def _put_across_hosts(leaf: Any, target: Sharding) -> jax.Array:
     like, data = jax.typeof(leaf), shards.raw(leaf)
     if not is_placed(leaf):
         moved = _upload(data, target)
-    elif isinstance(target, NamedSharding) and getattr(data.sharding, "mesh", None) == target.mesh:
-        moved = _relayout(target)(data)
     elif data.size == 0:
         moved = _upload(np.zeros(data.shape, data.dtype), target)
+    elif len(hosts.holders(data.sharding) | hosts.holders(target)) == 1:
+        is_here = target.is_fully_addressable
+        moved = (
+            jax.device_put(data, target, may_alias=False)
+            if is_here
+            else shards.assemble(data, target, [])
+        )
+    elif isinstance(target, NamedSharding) and getattr(data.sharding, "mesh", None) == target.mesh:
+        moved = _relayout(target)(data)
     else:
         moved = routes.send(data, target)
     return shards.typed(moved, like)
@@ -149,7 +162,8 @@ def _upload(value: Any, target: Sharding) -> jax.Array:
     """Unlike `device_put`, this doesn't send the value to every host to compare it."""
     dtype = jax.typeof(value).dtype
     array = np.asarray(value, dtype)
-    return jax.make_array_from_callback(array.shape, target, array.__getitem__, dtype)
+    # On a CPU the result would share the caller's memory, which a data loader may write again.
+    return jax.make_array_from_callback(array.shape, target, lambda i: np.array(array[i]), dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -161,8 +175,7 @@ def _fetch(leaf: Any) -> Any:
     if shards.is_key(leaf):
         return shards.typed(jnp.asarray(_fetch(shards.raw(leaf))), leaf)
     if is_placed(leaf) and jax.process_count() > 1:
-        everyone = len(hosts.holders(leaf.sharding)) == jax.process_count()
-        if not (everyone and leaf.is_fully_replicated):
+        if not (hosts.spans_all(leaf.sharding) and leaf.is_fully_replicated):
             leaf = _put_across_hosts(leaf, _on_each_host())
         leaf = leaf.addressable_data(0)
     return np.array(leaf)

@@ -1,0 +1,40 @@
+"""Refusing, on every process, a step that the processes don't agree on.
+
+Devices that run different programs wait for each other for good, or exchange the wrong data.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.runtime import hosts, shards, transfer
+
+
+def check_program(name: str, lowered: jax.stages.Lowered, mesh: Mesh, slots: Any) -> None:
+    """`slots` say which leaves each argument and result has, which the program doesn't show."""
+    text = repr((lowered.as_text(), mesh.device_ids.tolist(), slots))
+    if difference := hosts.first_difference([text.encode()]):
+        raise JaxpipeError(
+            f"Processes 0 and {difference[1]} have different programs for {name}. Each must run "
+            "the same code and versions, with the same options and argument types. Look for a use "
+            "of jax.process_index(), a time or an unseeded random number, and for a loop over a "
+            "set. To see the difference, write step.lower(*args).as_text() to a file on each."
+        )
+
+
+def check_host_values(named: Sequence[tuple[str, Any]]) -> None:
+    """A host value stands for the whole array, so it must not be just this host's rows."""
+    contents = (
+        b"" if transfer.is_placed(leaf) else np.asarray(shards.raw(leaf)).tobytes()
+        for _, leaf in named
+    )
+    if named and (difference := hosts.first_difference(contents)):
+        raise JaxpipeError(
+            f"{named[difference[0]][0]} differs between processes 0 and {difference[1]}. Pass the "
+            "same value on every host, or join each host's rows into a global array with "
+            "jax.make_array_from_process_local_data."
+        )
