@@ -11,6 +11,9 @@ from jaxpipe.errors import JaxpipeError
 
 KeyPath = Sequence[Any]
 
+Structure = Any
+"""A `PyTreeDef`, which type checkers can't see into."""
+
 
 def slashed(path: KeyPath) -> str:
     """A path as patterns see it, such as "layers/3/up/kernel"."""

@@ -44,7 +44,7 @@ def emit(compilation: Compilation) -> jax.stages.Traced:
 
 
 def _with_weakness(x: Any, weak: bool) -> Any:
-    """A result that is weakly typed in the plain step stays so, or feeding it back would retrace."""
+    """A result that the plain step types weakly stays so, or feeding it back would retrace."""
     aval = jax.typeof(x)
     if aval.weak_type == weak:
         return x

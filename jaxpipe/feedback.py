@@ -7,8 +7,7 @@ A wrong guess costs time, never correctness.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from jax.tree_util import PyTreeDef
-
+from jaxpipe.arguments import Structure
 from jaxpipe.ir import loop as loops
 from jaxpipe.ir.costs import is_expensive
 from jaxpipe.ir.program import Program, Value
@@ -17,7 +16,7 @@ _FAR = 1 << 30
 _MOST_SOURCES = 8
 
 
-def find_successors(program: Program, arguments: PyTreeDef, results: PyTreeDef) -> dict[int, int]:
+def find_successors(program: Program, arguments: Structure, results: Structure) -> dict[int, int]:
     """For each output that succeeds an input, that input's position.
 
     A part of the result succeeds the part of the arguments that has its structure and types. Of
@@ -32,7 +31,7 @@ def find_successors(program: Program, arguments: PyTreeDef, results: PyTreeDef) 
     distances = _distances(program)
     successors: dict[int, int] = {}
 
-    def match(tree: PyTreeDef, start: int) -> None:
+    def match(tree: Structure, start: int) -> None:
         outputs = program.outputs[start : start + tree.num_leaves]
 
         def distance(first: int) -> int:
@@ -56,14 +55,14 @@ def find_successors(program: Program, arguments: PyTreeDef, results: PyTreeDef) 
     return successors
 
 
-def _subtrees(tree: PyTreeDef, start: int) -> Iterator[tuple[PyTreeDef, int]]:
+def _subtrees(tree: Structure, start: int) -> Iterator[tuple[Structure, int]]:
     yield tree, start
     for child in tree.children():
         yield from _subtrees(child, start)
         start += child.num_leaves
 
 
-def _types(values: Sequence[Value], start: int, tree: PyTreeDef) -> tuple:
+def _types(values: Sequence[Value], start: int, tree: Structure) -> tuple:
     return tuple(value.type for value in values[start : start + tree.num_leaves])
 
 

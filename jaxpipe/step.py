@@ -60,9 +60,19 @@ def parallelize(
       donate_argnums: As in `jax.jit`.
       static_argnums: As in `jax.jit`.
     """
-    layout = in_specs, out_specs, pipe_axis
-    pipeline = schedule, chunks, cut, remat
-    options = Options(mesh, *layout, *pipeline, zero_axis, donate_argnums, static_argnums)
+    options = Options(
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        pipe_axis=pipe_axis,
+        schedule=schedule,
+        chunks=chunks,
+        cut=cut,
+        remat=remat,
+        zero_axis=zero_axis,
+        donate_argnums=donate_argnums,
+        static_argnums=static_argnums,
+    )
     return lambda fn: Step(fn, options)
 
 
@@ -105,7 +115,7 @@ class Step:
                     "leading arguments, such as (params, opt_state) or (state,)."
                 )
             program = from_jaxpr(jaxpr, final=True, platform=self._options.stages.platform)
-            tree = jax.tree.structure(tuple(made))
+            tree: Any = jax.tree.structure(tuple(made))
             leading = tree.unflatten([value.struct for value in program.outputs])
             executable, _, _ = self._executable((*leading, *rest), {})
             return tree.unflatten(initialize(program, executable.shardings[: tree.num_leaves]))
@@ -156,7 +166,7 @@ class Step:
     def _serves(
         self, executable: Executable, first_seen: Sequence[Layout | None], leaves: Sequence[Any]
     ) -> bool:
-        """Whether each leaf is where the executable wants it, is where it was, or is off the mesh."""
+        """Whether each leaf is where the executable wants it, where it was, or off the mesh."""
         stages, wanted = self._options.stages, executable.compilation.input_layouts
         shardings = executable.shardings if isinstance(stages.mesh, Mesh) else wanted
         return all(

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType
-from jax.tree_util import GetAttrKey, PyTreeDef
+from jax.tree_util import GetAttrKey
 
-from jaxpipe.arguments import argument_names, named_leaves, slashed
+from jaxpipe.arguments import Structure, argument_names, named_leaves, slashed
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import prune
@@ -31,7 +31,7 @@ class Call:
       static: The position, type and value of each static argument.
     """
 
-    tree: PyTreeDef
+    tree: Structure
     types: tuple[tuple[tuple[int, ...], Any, bool], ...]
     static: tuple[tuple[int, type, Any], ...]
 
@@ -64,7 +64,7 @@ class Leaf:
 class Traced:
     program: Program
     leaves: Sequence[Leaf]
-    result_tree: PyTreeDef
+    result_tree: Structure
 
 
 @contextlib.contextmanager
@@ -125,7 +125,7 @@ def _refuse_lost_mutation(fn: Any, before: dict[Any, Any], arguments: Any, resul
             name = path[1].key if position is None else names[position]
             raise JaxpipeError(
                 f"The step changes {name}{jax.tree_util.keystr(path[2:])} in place, and doesn't "
-                f"return it, so the change would be lost. Return {name}, and pass it to the next call."
+                f"return it, so the change would be lost. Return {name}, and pass it back in."
             )
 
 

@@ -1,5 +1,6 @@
 """Small models, and comparing a decorated step with the undecorated one."""
 
+import itertools
 import re
 
 import jax
@@ -19,7 +20,7 @@ def normal(seed, *shape, scale=1.0):
 
 
 def mlp(widths, seed=0):
-    pairs = enumerate(zip(widths, widths[1:], strict=False))
+    pairs = enumerate(itertools.pairwise(widths))
     return [
         {"w": normal(seed + i, a, b, scale=a**-0.5), "b": normal(seed + 99 + i, b, scale=0.1)}
         for i, (a, b) in pairs

@@ -43,7 +43,7 @@ def training(loss_fn, params, batch, microbatches, ranks=2, **options):
 
 
 def copies_in_loop(step, args):
-    """The copies of a stash or a total in the compiled program, other than before the loop."""
+    """The copies of a stash or a total in the compiled program, other than of new zeros."""
     [loop] = [
         e
         for e, around in emitted(step, *args)
@@ -54,7 +54,7 @@ def copies_in_loop(step, args):
     assert shapes
     computations = step.lower(*args).compile().as_text().split("\n\n")
     inner = [text for text in computations if not text.lstrip().startswith("ENTRY")]
-    found = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(%?(?!param_)", "\n".join(inner))
+    found = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(%?(?!param_|\w*broadcast)", "\n".join(inner))
     return [shape for shape in found if shape in shapes]
 
 

@@ -41,7 +41,7 @@ def test_state_is_on_its_weights_rank(name):
     specs = jp.rules({"/w$": jax.P(None, "model")}), None, None
     step, got = check_training(fn, mesh, state, regression(4), in_specs=specs, rtol=1e-4)
     for path, leaf in jax.tree_util.tree_leaves_with_path(got[:2]):
-        if leaf.size > 2 and name != "muon" or leaf.shape[:1] == (8,):
+        if (leaf.size > 2 and name != "muon") or leaf.shape[:1] == (8,):
             assert rank_of(leaf, mesh) == path[-2].idx // 2, path
     across = collectives(step, *state, regression(4), in_loop=False)
     assert all(aval.size <= 16 for _, axes, aval in across if "pipe" in axes)

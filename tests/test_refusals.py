@@ -16,7 +16,9 @@ def refusal(loss_fn=mlp_loss, batch=None, grad=None, wrap=lambda fn: fn, ranks=2
     params = jax.device_put(mlp([8] * 4))
     with pytest.raises(jp.JaxpipeError) as caught:
         fn = wrap(jp.value_and_grad(loss_fn, **{"microbatches": 2} | (grad or {})))
-        step = jp.parallelize(jp.make_mesh(pipe=ranks), donate_argnums=0, **options)(fn)
+        step = jp.parallelize(jp.make_mesh(pipe=ranks), donate_argnums=0, **options)(
+            lambda params, batch: fn(params, batch)
+        )
         step(params, regression(8) if batch is None else batch)
     assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(params))
     return str(caught.value)

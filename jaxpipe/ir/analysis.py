@@ -86,7 +86,7 @@ def _frozen(item: Any) -> Hashable:
     try:
         hash(item)
     except TypeError:
-        return type(item), id(item)
+        return "object", id(item)
     return item
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import math
 import os
+import site
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,8 +20,10 @@ from jax.extend.core import Primitive
 
 from jaxpipe.ir.layout import Layout
 
-# A line of jaxpipe is never "the user's line".
-source_info_util.register_exclusion(str(Path(__file__).parents[1]) + os.sep)
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *site.getsitepackages())
+_LIBRARIES = (_OURS, "<frozen", *(path + os.sep for path in (*_INSTALLED, *jax.__path__)))
+source_info_util.register_exclusion(_OURS)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -117,6 +121,10 @@ def users_line() -> str:
 
 
 def describe_source(source: Any) -> str:
+    """The innermost line that is not an installed library's; failing that, not JAX's."""
+    for frame in source.traceback.frames if source.traceback else ():
+        if not frame.file_name.startswith(_LIBRARIES):
+            return f"{frame.file_name}:{frame.line_num}, in {frame.function_name}"
     place, _, function = source_info_util.summarize(source).partition(" (")
     return f"{place.rpartition(':')[0]}, in {function.removesuffix(')')}" if function else place
 

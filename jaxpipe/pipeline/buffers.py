@@ -17,7 +17,7 @@ from jaxpipe.ir.program import Program, Value
 from jaxpipe.pipeline.stash import job_of
 from jaxpipe.schedules import Job, Table
 
-Task = tuple[str, int]
+Task = tuple[Any, int]
 """A job's kind and chunk: the code that it runs on whichever micro-batch."""
 
 Lane = tuple[int, ...] | None
@@ -80,12 +80,12 @@ class Buffers:
     rows: Mapping[Pool, int]
     starts: Mapping[tuple[Bundle, Pool], Sequence[int]]
     slots: Mapping[Bundle, Sequence[int]]
-    inboxes: Mapping[Wire, int]
+    inboxes: Mapping[Any, int]
 
     @cached_property
     def nbytes(self) -> int:
         """What every device allocates."""
-        return sum(n * p.row_bytes * self.inboxes.get(p.use, 1) for p, n in self.rows.items())  # type: ignore[call-overload]
+        return sum(n * p.row_bytes * self.inboxes.get(p.use, 1) for p, n in self.rows.items())
 
 
 def find_bundles(body: Program, table: Table) -> list[Bundle]:
@@ -115,8 +115,8 @@ def job_ticks(table: Table) -> dict[Job, int]:
 
 def lifetime(bundle: Bundle, microbatch: int, ticks: Mapping[Job, int]) -> tuple[int, int, int]:
     """The ticks in which a bundle is written, first read and last read."""
-    reads = [ticks[Job(*task, microbatch)] for task in bundle.readers]  # type: ignore[arg-type]
-    return ticks[Job(*bundle.writer, microbatch)], min(reads), max(reads)  # type: ignore[arg-type]
+    reads = [ticks[Job(*task, microbatch)] for task in bundle.readers]
+    return ticks[Job(*bundle.writer, microbatch)], min(reads), max(reads)
 
 
 def arrival(written: int, first_read: int) -> int:
@@ -205,7 +205,8 @@ def _regions(
     groups: Sequence[Sequence[Bundle]], sizes: Mapping[Bundle, int], spans: _Spans
 ) -> tuple[int, dict[Bundle, list[int]]]:
     """The rows that a region of slots for each group takes, and where each bundle starts."""
-    end, starts = 0, {}
+    end = 0
+    starts: dict[Bundle, list[int]] = {}
     for group in groups:
         stride, slots = max(sizes[bundle] for bundle in group), _assign_slots(group, spans)
         starts |= {bundle: [end + stride * slot for slot in slots[bundle]] for bundle in group}

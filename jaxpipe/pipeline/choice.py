@@ -19,7 +19,9 @@ from jaxpipe.pipeline.layers import stored_as
 Cut = str | re.Pattern[str] | Sequence[int] | Mapping[str, int]
 Placement = tuple[int, ...]
 
-_WORTH_A_FINER_CUT = 1.05
+_HANDICAPS = 1.0, 1.05, 1.25, 1.25
+"""For each set of automatic cuts. Finer ones send more, and let fewer chunks share code."""
+
 _WORTH_MOVING_LAYERS = 1.03  # On top of the time to move them: they also take room twice.
 
 
@@ -27,7 +29,7 @@ class TooFewSegments(JaxpipeError):
     """The model can't be cut into as many chunks as were asked for."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Choice:
     """The chunk of each node, the rank of each chunk, and the cost of the slowest chunk."""
 
@@ -45,7 +47,7 @@ def check_cut(cut: Cut, chunks: int | None) -> None:
             _compile(pattern)
             if chunks and chunk not in range(chunks):
                 raise JaxpipeError(
-                    f"cut pins {pattern!r} to chunk {chunk!r}, but the chunks are 0 to {chunks - 1}."
+                    f"cut pins {pattern!r} to chunk {chunk!r}, but the last is {chunks - 1}."
                 )
     elif not isinstance(cut, Sequence) or not all(isinstance(n, int) and n > 0 for n in cut):
         raise JaxpipeError(
@@ -101,11 +103,11 @@ def _best(
     placement: Placement,
     allowed: Mapping[Node, np.ndarray],
 ) -> Choice | None:
-    """The coarsest of `options` that is nearly as fast as any.
+    """The best cut at one of `options`, where a finer one must be faster by its handicap.
 
     The first two are narrow enough to set models side by side. The fourth is a last resort.
     """
-    found: list[Choice] = []
+    found: dict[Choice, float] = {}
     merged = False
     for i, positions in enumerate(options):
         if found and i >= (2 if merged else 3):
@@ -119,9 +121,9 @@ def _best(
                 row &= allowed.get(graph.nodes[node], True)
         costs = [sum(graph.nodes[node].cost for node in segment) for segment in segments]
         if owners := balance(costs, matrix):
-            found.append(_choice(graph, segments, owners, placement))
-    limit = _WORTH_A_FINER_CUT * min((choice.slowest for choice in found), default=0)
-    return next((choice for choice in found if choice.slowest <= limit), None)
+            choice = _choice(graph, segments, owners, placement)
+            found[choice] = choice.slowest * _HANDICAPS[i]
+    return min(found, key=found.__getitem__, default=None)
 
 
 def _choice(

@@ -5,7 +5,7 @@ chunk by construction, and nothing is ever differentiated through a collective o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxpipe.errors import JaxpipeError, located
 from jaxpipe.ir import loop as loops
-from jaxpipe.ir.analysis import is_zero
+from jaxpipe.ir.analysis import is_zero, program_signature
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, free_values, prune, substitute
@@ -41,6 +41,7 @@ class _Body:
     cotangents: dict[Value, list[Value]] = field(default_factory=lambda: defaultdict(list))
     gradients: list[tuple[Value, Op]] = field(default_factory=list)
     renamed: dict[Value, Value] = field(default_factory=dict)
+    traced: dict[Hashable, Program] = field(default_factory=dict)
 
     def ops(self) -> tuple[Op, ...]:
         """A chunk was traced before those that it reads from, so it knows their old results."""
@@ -120,7 +121,11 @@ def _add_chunk(
     varied = [value for value in program.inputs if value in active] if driven else []
     backward = Builder()
     cotangents = [_sum(backward, body.cotangents[value], tag) for value in driven] if varied else []
-    both = _trace_both_ways(program, varied, driven if varied else [], remat, platform)
+    driven = driven if varied else []
+    key = _identity(program, varied, driven, remat)
+    if key not in body.traced:
+        body.traced[key] = _trace_both_ways(program, varied, driven, remat, platform)
+    both = body.traced[key]
 
     forward = Builder()
     first = Role.BACKWARD if fuse and varied else Role.FORWARD
@@ -155,6 +160,17 @@ def _add_chunk(
     body.forward[:0] = forward.ops
     body.backward += backward.ops
     body.gradients[:0] = gradients
+
+
+def _identity(
+    program: Program, varied: Sequence[Value], driven: Sequence[Value], remat: Remat
+) -> Hashable:
+    """Equal for the pieces of one scan, which need only be differentiated once."""
+    if not any(op.name == "scan" for op in program.ops):
+        return program
+    origins = tuple((op.tag.scope, id(op.tag.source), op.tag.checkpoints) for op in program.walk())
+    positions = tuple(map(program.inputs.index, varied)), tuple(map(program.outputs.index, driven))
+    return program_signature(program), origins, positions, id(remat)
 
 
 def _trace_both_ways(

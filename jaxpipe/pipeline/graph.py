@@ -92,6 +92,7 @@ def is_weight(value: Value) -> bool:
 def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collection[Value]) -> Graph:
     """`origins` has the whole inputs of `body`. A gradient flows through the `active` values."""
     same = invariant(body.ops, origins)
+    weights: dict[Value, tuple[Origin, ...]]
     weights = {value: (origin,) for value, origin in origins.items() if is_weight(value)}
     weightless = {value for value in body.inputs if value not in weights and value not in active}
     nodes: list[Node] = []
@@ -130,10 +131,11 @@ def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collecti
 
 def _layers(op: Op, marked: bool, weights: Collection[Value]) -> Sequence[int | None]:
     """The layers of a scan that can be cut, in the order they run. Any other op has one, None."""
-    if op.name == "scan" and op.params["length"]:
-        if marked or any(value in weights for value in scan_parts(op, op.inputs)[2]):
-            return list(range(op.params["length"]))[:: -1 if op.params["reverse"] else 1]
-    return [None]
+    if op.name != "scan" or not op.params["length"]:
+        return [None]
+    if not marked and not any(value in weights for value in scan_parts(op, op.inputs)[2]):
+        return [None]
+    return list(range(op.params["length"]))[:: -1 if op.params["reverse"] else 1]
 
 
 def _is_marked(op: Op) -> bool:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxpipe.ir.evaluate import scan_parts
 from jaxpipe.ir.program import Op, Program, Tag, Value
-from jaxpipe.ir.rewrite import Builder, descendants, rewrite, substitute
+from jaxpipe.ir.rewrite import Builder, descendants, rewrite
 from jaxpipe.ir.trace import MARK
 from jaxpipe.pipeline.graph import is_weight
 from jaxpipe.pipeline.primitives import deal_p
@@ -129,28 +129,28 @@ def deal_slices(body: Program, placement: Sequence[int], movable: Collection[Val
         for value in op.inputs:
             readers[value].update(chunks if op.tag.chunk is None else [op.tag.chunk])
 
-    builder = Builder()
-    new: dict[Value, Value] = {}
-    for op in body.ops:
-        if op.outputs and op.outputs[0] in new:
-            continue
-        stack = op.inputs[0] if _layers_taken(op) else None
-        if stack in movable and is_weight(stack):
-            taken = [pair for x in body.consumers[stack] for pair in _layers_taken(x).items()]
-            owners = [
-                {c for v, i in taken if i == n for c in readers[v]} for n in range(stack.shape[0])
-            ]
-            if all(len(chunks) == 1 for chunks in owners) and len(set().union(*owners)) > 1:
-                deal = partial(
-                    _deal_layers, like=stack, chunks=[*map(min, owners)], placement=placement
-                )
-                layers = builder.call(deal, [new.get(stack, stack)], op.tag)
-                for value, i in taken:
-                    reshape = partial(lambda x, shape: [x.reshape(shape)], shape=value.shape)
-                    [new[value]] = builder.call(reshape, [layers[i]], op.tag)
-                continue
-        builder.add(substitute(op, new))
-    return builder.program(body.inputs, [new.get(value, value) for value in body.outputs])
+    dealt: dict[Value, Sequence[Value]] = {}
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        taken = _layers_taken(op)
+        if not taken or (stack := op.inputs[0]) not in movable or not is_weight(stack):
+            return None
+        if stack not in dealt:
+            owners: list[set[int]] = [set() for _ in range(stack.shape[0])]
+            for reader in body.consumers[stack]:
+                for value, i in _layers_taken(reader).items():
+                    owners[i] |= readers[value]
+            is_cut = {len(chunks) for chunks in owners} == {1} and len(set().union(*owners)) > 1
+            deal = partial(_deal_layers, like=stack, owners=owners, placement=placement)
+            dealt[stack] = builder.call(deal, [stack], op.tag) if is_cut else ()
+        if not dealt[stack]:
+            return None
+        layers = [dealt[stack][i] for i in taken.values()]
+        return builder.call(
+            lambda *xs: [x.reshape(op.outputs[0].shape) for x in xs], layers, op.tag
+        )
+
+    return rewrite(body, rule)
 
 
 def _layers_taken(op: Op) -> dict[Value, int]:
@@ -163,10 +163,10 @@ def _layers_taken(op: Op) -> dict[Value, int]:
 
 
 def _deal_layers(
-    stack: Any, like: Value, chunks: Sequence[int], placement: Sequence[int]
+    stack: Any, like: Value, owners: Sequence[set[int]], placement: Sequence[int]
 ) -> list[Any]:
     pieces: list[Piece] = []
-    for chunk, run in itertools.groupby(chunks):
+    for chunk, run in itertools.groupby(map(min, owners)):
         start = pieces[-1].stop if pieces else 0
         pieces.append(Piece(start, start + len(list(run)), chunk, placement[chunk]))
     parts = _deal(stack, like, pieces, max(placement) + 1)

@@ -95,7 +95,8 @@ def _trips(table: Table, buffers: Buffers) -> tuple[dict[Trip, np.ndarray], dict
     arrivals: dict[Trip, np.ndarray] = {}
     departures: dict[Trip, np.ndarray] = defaultdict(lambda: np.zeros(len(table.ticks), bool))
     for bundle, slots in buffers.slots.items():
-        assert isinstance(wire := bundle.use, Wire)
+        wire = bundle.use
+        assert isinstance(wire, Wire)
         for microbatch, slot in enumerate(slots):
             written, first_read, _ = lifetime(bundle, microbatch, ticks)
             tick = arrival(written, first_read)

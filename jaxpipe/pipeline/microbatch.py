@@ -60,9 +60,6 @@ def value_and_grad(
         raise _refusal(f"grad_dtype={grad_dtype!r} is not a floating-point type. Use jnp.float32.")
     scale = 1.0 if loss_scale is None else loss_scale
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        return _loss_and_aux(fn(*args, **kwargs), has_aux)
-
     def finish(param: Any, grad: Any) -> Any:
         if loss_scale is None:
             return grad.astype(grad_dtype or jnp.result_type(param))
@@ -71,6 +68,14 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
+        where = users_line()
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            result = fn(*args, **kwargs)
+            if problem := _problem_with_loss(result, has_aux):
+                raise JaxpipeError(located(problem, where))
+            return tuple(result) if has_aux else (result, None)
+
         (loss, aux), grads = loop.run(checked, args, kwargs, ("mean", reduce), scale)
         return (loss, aux) if has_aux else loss, jax.tree.map(finish, args[0], grads)
 
@@ -130,7 +135,9 @@ class _Loop:
             return fn(*given, **kwargs)
 
         stacked = jnp.arange(self.length, dtype="int32"), batch
-        slices = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), stacked)
+        slices = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[1:], jax.typeof(x).dtype), stacked
+        )
         jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(differentiated, *slices)
         trained, trained_tree = jax.tree.flatten(differentiated)
         if self.length > 1:
@@ -153,8 +160,8 @@ class _Loop:
             kinds=(*kinds, *[mean] * len(trained)),
         )
         finished = map(self.finish, wanted, totals, results)
-        grads = map(self.mean, totals[len(results) :])
-        return result_tree.unflatten(finished), [*trained_tree.unflatten(grads), None][0]
+        grads = jax.tree.unflatten(trained_tree, map(self.mean, totals[len(results) :]))
+        return jax.tree.unflatten(result_tree, finished), grads[0] if grads else None
 
     def coefficients(self, batch: Any) -> jax.Array:
         """Each micro-batch's share of the weight."""
@@ -193,19 +200,19 @@ def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def _problem_with_loss(result: Any, has_aux: bool) -> str | None:
     is_pair = isinstance(result, tuple | list) and len(result) == 2
     if has_aux and not is_pair:
-        raise _refusal("With has_aux=True the function must return a pair, (loss, aux).")
-    loss, aux = result if has_aux else (result, None)
+        return "With has_aux=True the function must return a pair, (loss, aux)."
+    loss = result[0] if has_aux else result
     if not isinstance(loss, jax.Array | np.ndarray | np.generic | float):
         advice = "Pass has_aux=True." if is_pair and not has_aux else "Return one number."
-        raise _refusal(f"The loss must be a scalar, but it is a {type(loss).__name__}. {advice}")
+        return f"The loss must be a scalar, but it is a {type(loss).__name__}. {advice}"
     if jnp.ndim(loss):
-        raise _refusal(f"The loss must be a scalar, but has shape {jnp.shape(loss)}. Use .mean().")
+        return f"The loss must be a scalar, but has shape {jnp.shape(loss)}. Use .mean()."
     if not jnp.issubdtype(dtype := jnp.result_type(loss), jnp.floating):
-        raise _refusal(f"The loss must be a real floating-point scalar, but is {dtype}. Cast it.")
-    return loss, aux
+        return f"The loss must be a real floating-point scalar, but is {dtype}. Cast it."
+    return None
 
 
 def _check_differentiable(name: str, params: Any, split: Sequence[int]) -> None:

@@ -69,6 +69,7 @@ def overlay(
     variables = {program.inputs[i]: program.inputs[s.leaves[0]] for s in inputs for i in s.leaves}
     builder = Builder()
     known: dict[Hashable, tuple[Value, ...]] = {}
+    results: Sequence[Value]
     for original in program.ops:
         op = substitute(original, variables)
         if op.name == LOOP:

@@ -1,28 +1,18 @@
 """The place pass: gives the ops around a loop their rank, and the step's state its home.
 
-A *family* is a set of arrays that ops connect without going through a scalar: a weight, its
-gradient, its moments and their new values. A family that one rank's chunks use lives on that
-rank, and its ops run there. Any other lives on the whole mesh.
+A family that one rank's chunks use lives on that rank, and its ops run there. Any other lives on
+the whole mesh, and is split over the ranks if it is large.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from jaxpipe.ir import loop as loops
-from jaxpipe.ir.analysis import Groups
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.trace import LOOP
-from jaxpipe.sharding.manual import uses_axis
-
-_SMALLEST_SPLIT = 2**15
-"""Bytes. A smaller weight is never worth the collectives that splitting it takes."""
-
-_ALWAYS_SPLIT = 2**20
-"""Bytes. From this size on, a weight of a shape that most ranks have none of is split."""
-
-_TOLERATED_FILLER = 1.2
+from jaxpipe.pipeline.families import SMALLEST_SPLIT, Family, find_families, lonely
 
 
 @dataclass(frozen=True)
@@ -63,32 +53,6 @@ class Homes:
         return targets
 
 
-@dataclass(eq=False)
-class _Family:
-    """`ranks` are those whose chunks use the family. None among them asks for the whole mesh."""
-
-    leaves: list[Value] = field(default_factory=list)
-    ranks: set[int | None] = field(default_factory=set)
-    stages: set[int] = field(default_factory=set)  # Where its leaves live now.
-    chunk: int | None = None
-    trained: bool = False
-    dealt: bool = False
-    order: int = 1 << 62
-
-    @property
-    def rank(self) -> int | None:
-        asked = self.ranks or self.stages
-        return next(iter(asked)) if len(asked) == 1 else None
-
-    @property
-    def weight(self) -> Value:
-        return max(self.leaves, key=lambda leaf: leaf.size)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in self.leaves)
-
-
 def place(
     program: Program,
     given: Sequence[Layout | None],
@@ -101,30 +65,17 @@ def place(
         nowhere = [None] * len(program.inputs), [None] * len(program.outputs)
         return program, Homes(*nowhere, {}, ())
     program = program.with_ops([_with_ranks(op) if op.name == LOOP else op for op in program.ops])
-    family_of = _families(program)
-    for value, layout in zip(program.inputs, given, strict=True):
-        if family := family_of.get(value):
-            family.leaves.append(value)
-            if layout and pipe_axis in layout.sharded:
-                family.ranks.add(None)
-            elif layout and layout.stage is not None:
-                family.stages.add(layout.stage)
-    _hear_loops(program, family_of, pipe_axis)
-    for output, position in successors.items():  # State that is only ever overwritten.
-        old, new = family_of.get(program.inputs[position]), family_of.get(program.outputs[output])
-        if old and new and not old.ranks:
-            old.ranks, old.order = set(new.ranks), min(old.order, new.order)
-
+    family_of = find_families(program, given, successors, pipe_axis)
     families = [f for f in dict.fromkeys(family_of.values()) if f.leaves]
     families.sort(key=lambda family: family.order)
-    for family in _lonely(families, ranks):
+    for family in lonely(families, ranks):
         family.ranks.add(None)
     at_rest = [
         leaf
         for family in families
         if family.rank is None and (family.trained or family.dealt)
         for leaf in family.leaves
-        if leaf.nbytes >= _SMALLEST_SPLIT
+        if leaf.nbytes >= SMALLEST_SPLIT
     ]
 
     def home(value: Value, layout: Layout | None) -> int | None:
@@ -151,84 +102,8 @@ def _with_ranks(loop: Op) -> Op:
     return replace(loop, bodies=(loop.body.with_ops(ops),))
 
 
-def _families(program: Program) -> dict[Value, _Family]:
-    """Scalars, keys, and what is made from those alone are in none: any rank can have them."""
-    bulk = {value: None for value in program.inputs if value.ndim and not value.is_key}
-    groups = Groups()
-    for op in program.ops:
-        members = [value for value in op.inputs if value in bulk]
-        if members or op.name in (LOOP, "deal", "collect"):
-            results = [value for value in op.outputs if value.ndim and not value.is_key]
-            bulk.update(dict.fromkeys(results))
-            if op.name not in (LOOP, "deal", "collect"):
-                groups.join([*members, *results])
-    families: dict[Value, _Family] = defaultdict(_Family)
-    return {value: families[groups.find(value)] for value in bulk}
-
-
-def _hear_loops(
-    program: Program, family_of: Mapping[Value, _Family], pipe_axis: str | None
-) -> None:
-    """Notes in each family which ranks read it or add to it."""
-    clock = iter(range(1 << 62))
-
-    def note(value: Value, rank: int | None, chunk: int | None = None) -> _Family:
-        family = family_of.get(value) or _Family()
-        family.ranks.add(rank)
-        family.chunk = chunk if family.chunk is None else family.chunk
-        family.order = min(family.order, next(clock))
-        return family
-
-    for op in program.ops:
-        if op.name == LOOP:
-            first_gradient = len(op.outputs) - op.params["gradients"]
-            for i, (value, result) in enumerate(zip(op.outputs, loops.result_ops(op), strict=True)):
-                note(value, result.tag.rank, result.tag.chunk).trained |= i >= first_gradient
-            for i, (inner, value) in enumerate(loops.operands(op).items()):
-                for reader in op.body.consumers[inner]:
-                    note(
-                        value, reader.tag.rank if i < op.params["whole"] else None, reader.tag.chunk
-                    )
-        elif op.name == "deal":
-            note(op.inputs[0], None).dealt = True
-        elif op.name == "collect":
-            note(op.outputs[0], None).trained = True
-        elif op.bodies and uses_axis(op, pipe_axis):
-            for value in op.inputs:
-                note(value, None)
-
-
-def _lonely(families: Sequence[_Family], ranks: int) -> list[_Family]:
-    """The families to take off their ranks, because most ranks would hold filler in their place."""
-    seats: dict[Hashable, list[_Family]] = defaultdict(list)
-    counts: Counter[Hashable] = Counter()
-    needs: Counter[int] = Counter()
-    for family in families:
-        if family.rank is not None:
-            kind = family.weight.type, family.trained
-            seats[kind, counts[kind, family.rank]].append(family)
-            counts[kind, family.rank] += 1
-            needs[family.rank] += family.nbytes
-
-    def saving(sharers: Sequence[_Family]) -> float:
-        return sharers[0].nbytes * (1 - len(sharers) / ranks)
-
-    held = sum(sharers[0].nbytes for sharers in seats.values())
-    found = []
-    for (kind, _), sharers in sorted(seats.items(), key=lambda item: -saving(item[1])):  # type: ignore[misc]
-        weight = sharers[0].weight
-        divides = any(length % ranks == 0 for length in weight.shape)
-        if sharers[0].trained and divides and 2 * len(sharers) <= ranks:
-            rare = 2 * len(seats[kind, 0]) <= ranks and weight.nbytes >= _ALWAYS_SPLIT
-            wasteful = held > _TOLERATED_FILLER * max(needs.values())
-            if rare or (wasteful and weight.nbytes >= _SMALLEST_SPLIT):
-                found += sharers
-                held -= saving(sharers)  # type: ignore[assignment]
-    return found
-
-
 def _seats(
-    program: Program, families: Sequence[_Family], homes: Sequence[int | None]
+    program: Program, families: Sequence[Family], homes: Sequence[int | None]
 ) -> dict[int, Hashable]:
     """The k-th family of a kind on each rank sits with the others, leaf by leaf.
 
@@ -236,13 +111,13 @@ def _seats(
     """
     positions = {value: i for i, value in enumerate(program.inputs)}
     counts: Counter[Hashable] = Counter()
-    seats = {}
+    seats: dict[int, Hashable] = {}
     for family in families:
         by_rank = defaultdict(list)
         for leaf in family.leaves:
             by_rank[homes[positions[leaf]]].append(positions[leaf])
         by_rank.pop(None, None)
-        kind = family.weight.type, family.trained
+        kind = family.kind
         for rank, leaves in by_rank.items():
             seats |= {leaf: (kind, counts[kind, rank], i) for i, leaf in enumerate(leaves)}
             counts[kind, rank] += 1
@@ -250,7 +125,7 @@ def _seats(
 
 
 def _tag_ops(
-    program: Program, family_of: Mapping[Value, _Family], homes: Sequence[int | None]
+    program: Program, family_of: Mapping[Value, Family], homes: Sequence[int | None]
 ) -> Program:
     """An op runs with its family. One on scalars runs on a rank if they all come from that rank.
 

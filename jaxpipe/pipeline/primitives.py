@@ -42,14 +42,16 @@ def boundary(x: Tree) -> Tree:
     """
     leaves, tree = jax.tree.flatten(x)
     marked = iter(mark_p.bind(*(leaf for leaf in leaves if isinstance(leaf, jax.Array))))
-    return tree.unflatten(next(marked) if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+    return jax.tree.unflatten(
+        tree, [next(marked) if isinstance(x, jax.Array) else x for x in leaves]
+    )
 
 
 # `deal` splits stacked layers into one equal piece for each rank. `collect` is its transpose.
 deal_p = _primitive("deal", lambda x, ranks: lax.split(x, [len(x) // ranks] * ranks))
 deal_p.def_abstract_eval(lambda x, ranks: [_with_length(x, x.shape[0] // ranks)] * ranks)
 ad.deflinear2(deal_p, lambda pieces, x, ranks: collect_p.bind(*map(ad.instantiate_zeros, pieces)))
-collect_p = _primitive("collect", lambda *pieces: [jnp.concatenate(pieces)])
+collect_p: Primitive = _primitive("collect", lambda *pieces: [jnp.concatenate(pieces)])
 collect_p.def_abstract_eval(lambda *xs: [_with_length(xs[0], xs[0].shape[0] * len(xs))])
 
 

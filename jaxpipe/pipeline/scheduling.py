@@ -53,9 +53,12 @@ class _Bodies:
     def costs(self) -> Costs:
         chunks = range(len(self.loop.params["placement"]))
         split, whole = job_costs(self.split), job_costs(self.whole)
-        each = (whole, "F"), (split, "B"), (split, "W"), (whole, "B")
-        forward, *rest = (tuple(costs[kind, chunk] for chunk in chunks) for costs, kind in each)
-        return Costs(forward, *rest, tick=_TICK * sum(forward) / len(forward))  # type: ignore[misc]
+
+        def of(costs: Counter[Task], kind: str) -> tuple[float, ...]:
+            return tuple(costs[kind, chunk] for chunk in chunks)
+
+        tick = _TICK * sum(of(whole, "F")) / len(chunks)
+        return Costs(of(whole, "F"), of(split, "B"), of(split, "W"), of(whole, "B"), tick)
 
 
 def job_costs(body: Program) -> Counter[Task]:

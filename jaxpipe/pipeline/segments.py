@@ -20,7 +20,8 @@ def between(graph: Graph, positions: Sequence[int]) -> Segments:
 
 def pattern_positions(graph: Graph, pattern: re.Pattern[str]) -> list[int]:
     """Where the text that `pattern` matches changes."""
-    positions, current, last = [], None, None
+    positions: list[int] = []
+    current, last = None, None
     for i, node in enumerate(graph.nodes):
         match = next(filter(None, map(pattern.search, node.labels)), None)
         if match and (match.group(), node.layer) != current:

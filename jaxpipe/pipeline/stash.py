@@ -70,8 +70,8 @@ def _thin_job(
     again = sorted(
         {producers[value] for value in remade if value in producers}, key=order.__getitem__
     )
-    place = {"role": job[0].tag.role, "chunk": key[1]}
-    return _with_copies(job, again, remade, lambda tag: replace(tag, **place))  # type: ignore[arg-type]
+    role, chunk = job[0].tag.role, key[1]
+    return _with_copies(job, again, remade, lambda tag: replace(tag, role=role, chunk=chunk))
 
 
 def _with_copies(

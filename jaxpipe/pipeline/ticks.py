@@ -69,9 +69,9 @@ class _TickLoop:
         def by_iteration(table: Any) -> Any:
             return table.reshape(-1, period, *table.shape[1:])
 
-        columns = (
-            jnp.asarray(machine.jobs)[:, rank],
-            [jnp.asarray(slots)[:, rank] for slots in machine.arrivals.values()],
+        tables = (
+            machine.jobs,
+            list(machine.arrivals.values()),
             [machine.departures[trip] for trip in machine.arrivals],
         )
         start = self.start()
@@ -79,10 +79,12 @@ class _TickLoop:
         def iteration(carried: list[Any], rows: Any) -> tuple[list[Any], None]:
             state = dict(zip(start, carried, strict=True))
             for phase in range(period):
-                self.tick(state, phase, *jax.tree.map(lambda row, i=phase: row[i], rows))
+                jobs, slots, departs = jax.tree.map(lambda row, i=phase: row[i], rows)
+                job, slots = jax.tree.map(lambda row: _index(row, rank), (jobs, slots))
+                self.tick(state, phase, job, slots, departs)
             return [state[key] for key in start], None
 
-        end, _ = lax.scan(iteration, list(start.values()), jax.tree.map(by_iteration, columns))
+        end, _ = lax.scan(iteration, list(start.values()), jax.tree.map(by_iteration, tables))
         state = dict(zip(start, end, strict=True))
         return [self.total(state, number) for number in range(len(self.loop.outputs))]
 

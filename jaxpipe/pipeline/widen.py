@@ -43,8 +43,8 @@ def widen(
             inputs = [_cast(builder, env[value], value.dtype, tag) for value in op.inputs]
             results = builder.copy(op, inputs, tag)
         env.update(zip(op.outputs, results, strict=True))
-    results = zip(program.outputs, dtypes, strict=True)
-    return [_cast(builder, env[value], dtype, Tag(role)) for value, dtype in results]
+    wanted = zip(program.outputs, dtypes, strict=True)
+    return [_cast(builder, env[value], dtype, Tag(role)) for value, dtype in wanted]
 
 
 def _wide(value: Value) -> Any:

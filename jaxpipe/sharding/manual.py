@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.errors import JaxpipeError, located
+from jaxpipe.ir import loop as loops
 from jaxpipe.ir.layout import Layout, Sizes
 from jaxpipe.ir.program import Op, Program
-from jaxpipe.ir import loop as loops
 from jaxpipe.ir.verify import named_axes
 from jaxpipe.sharding.specs import spec_axes
 

@@ -99,7 +99,10 @@ def propagate(program: Program, wishes: Wishes, sizes: Sizes) -> Hints:
     if zero := wishes.zero_axis:
         state = [value for value in wishes.successors.values() if value not in model]
         for value in state:
-            spread.add(value, zero, range(value.ndim))
+            # The longest dimension first: a stack's first one is cut between chunks.
+            spread.add(
+                value, zero, sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
+            )
         fixed = {value: range(value.ndim) for value in (*program.inputs, *model)}
         spread.run(resting, {zero}, fixed)
     return Hints({v: dims for v, dims in spread.dims.items() if any(dims)}, weights, batch_axes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxpipe.ir.layout import Layout, Sizes
 from jaxpipe.ir.program import Op, Program, Tag, Value
@@ -144,13 +145,15 @@ class Scope:
         made: list[Value] = []
         axis, source = self.context.pipe_axis, layout_of(form)
 
-        def add(name: str, run: object, params: dict, layout: Layout, rank: int | None) -> None:
+        def add(
+            name: str, run: Any, params: dict[str, Any], layout: Layout, rank: int | None
+        ) -> None:
             placed = tag if self.on_stage else replace(tag, rank=rank)
             inputs, outputs = (made[-1] if made else form,), (self.local(value, layout),)
-            made.extend(self.builder.add(Op(name, inputs, outputs, run, params, placed)))  # type: ignore[arg-type]
+            made.extend(self.builder.add(Op(name, inputs, outputs, run, params, placed)))
 
         if source.stage is not None and target.stage is None:
-            params = {"axis": axis, "rank": source.stage}
+            params: dict[str, Any] = {"axis": axis, "rank": source.stage}
             source = self.as_seen_from(source, None)
             add("from_stage", lowering.from_stage, params, source, None)
         stage = source.stage

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxpipe.arguments import named_leaves, slashed
+from jaxpipe.arguments import Structure, named_leaves, slashed
 from jaxpipe.errors import JaxpipeError, located
 from jaxpipe.ir.layout import Axes, Layout, Sizes, ways
 from jaxpipe.ir.pin import pin_p
@@ -81,13 +81,14 @@ def resolve(
       sizes: The mesh's.
       matched: Collects the patterns that matched some leaf.
     """
+    structure: Structure
     paths, structure = jax.tree_util.tree_flatten_with_path(specs, lambda node: node is None)
     try:
         subtrees = structure.flatten_up_to(tree)
     except ValueError as error:
         raise JaxpipeError(f"The specs for {name} are not a prefix of it: {error}") from None
 
-    layouts = []
+    layouts: list[Layout | None] = []
     for (prefix, given), subtree in zip(paths, subtrees, strict=True):
         given = given.spec if isinstance(given, jax.NamedSharding) else given
         here = name + jax.tree_util.keystr(prefix)
@@ -95,7 +96,7 @@ def resolve(
             raise JaxpipeError(f"The spec for {here} is {given!r}. Use a PartitionSpec or None.")
         leaves = jax.tree_util.tree_leaves_with_path(subtree)
         for (path, leaf), (what, _) in zip(leaves, named_leaves(here, subtree), strict=True):
-            spec = given
+            spec: Any = given
             if isinstance(given, Rules):
                 spec = _first_match(given, slashed((*prefix, *path)), matched)
             # One spec for many leaves skips those that it is too long for, such as a step count.

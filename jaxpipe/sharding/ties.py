@@ -58,7 +58,7 @@ def find_ties(program: Program, outer: bool = True) -> Iterator[Tie]:
         elif op.name in ("deal", "collect"):
             for pair in ((a, b) for a in op.inputs for b in op.outputs):
                 labels = (None, *range(1, pair[0].ndim))
-                lengths = dict(enumerate(pair[0].shape))
+                lengths: dict[Factor, int] = dict(enumerate(pair[0].shape))
                 yield Tie([(pair[0], labels)], [(pair[1], labels)], lengths, op, outer)
         elif op.name == "reshape" and op.outputs[0] in batches:
             continue  # The batch's rows are tied to a micro-batch's, not to their count.
