@@ -60,7 +60,7 @@ class Messenger:
         return [
             Message(op.name, axes, x, x.nbytes * _SENT[op.name](self._devices(op)))
             for op in program.walk()
-            if op.name in _SENT and (axes := named_axes(op))
+            if op.name in _SENT and (axes := tuple(a for a in self.sizes if a in named_axes(op)))
             for x in op.inputs
         ]
 

@@ -12,7 +12,7 @@ class Chunk:
       loop: The position of its loop in `Plan.loops`.
       index: Its position in the model.
       weights: The paths of the weights that it reads, other than those in `layers`.
-      layers: For the path of each stack that it scans over, the layers that it runs.
+      layers: For the path of each stack of layers, those that it runs.
       cost: Estimated operations for one micro-batch, with memory traffic counted in.
     """
 
@@ -39,7 +39,7 @@ class Memory:
     """What every device allocates. All run one program, so this includes filler.
 
     Attributes:
-      state: The arguments that are weights, or are fed back.
+      state: The arguments that hold weights, or are fed back.
       gradients: The loops' accumulators.
       stash: Activations and hand-offs that wait for a later job.
       arguments: `state` and all other arguments.
@@ -102,7 +102,11 @@ class Collective:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Weights that travel in every step, and the bytes that a device sends for them."""
+    """Weights that travel in every step, and the bytes that a device sends for them.
+
+    Between ranks, the `reason` is "dealt", "tied", "split at rest" or "on another rank". Within a
+    rank it is "sharded". The way back of their gradients is not counted in `sent`.
+    """
 
     weights: tuple[str, ...]
     reason: str

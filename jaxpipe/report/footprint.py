@@ -18,10 +18,13 @@ class Footprint(NamedTuple):
 
 
 def state(compilation: Compilation, weights: Collection[int]) -> Footprint:
-    """The `weights`, what is fed back, and whatever else lives on one rank."""
+    """The arguments that hold `weights`, are fed back, or live on ranks."""
     stages = [layout.stage for layout in compilation.input_layouts]
     leaves = {*weights, *compilation.successors.values()}
     leaves.update(i for i, stage in enumerate(stages) if stage is not None)
+    arguments = [leaf.argument for leaf in compilation.traced.leaves]
+    holders = {arguments[i] for i in leaves}
+    leaves = {i for i, argument in enumerate(arguments) if argument in holders}
     sizes = [value.nbytes for value in compilation.passes["partition"].inputs]
     needed = [
         sum(sizes[i] for i in leaves if stages[i] in (None, rank))

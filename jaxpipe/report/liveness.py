@@ -1,84 +1,156 @@
 """An estimate of a device's peak memory, from when each array is made and last read.
 
-XLA never stores what it fuses into a reader, and writes a result over an operand that nothing
+XLA never stores what it fuses into its readers, and writes a result over an operand that nothing
 else needs. Counting every value would overstate memory several times.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from jaxpipe.compiler import Compilation
 from jaxpipe.ir.costs import ELEMENTWISE, VIEWS
-from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.evaluate import identity, scan_parts
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.trace import LOOP
 from jaxpipe.pipeline.machine import Machine
+from jaxpipe.pipeline.routines import Operand
 from jaxpipe.report.footprint import totals_bytes
 
-_ALIASES = frozenset({"reshape", "squeeze", "expand_dims", "optimization_barrier", "result"})
-"""Each result is an operand's buffer."""
+_KEEP_ORDER = VIEWS - {"transpose"} | {"optimization_barrier", "reduce_sum", "result", "slice"}
+
+_FUSIBLE = ELEMENTWISE | VIEWS | {"by_rank", "from_stage", "iota", "load", "mask"}
+_FUSIBLE |= {"concatenate", "dynamic_slice", "gather", "pad", "rev", "slice", "split", "stack"}
+
+_FUSING = _FUSIBLE | {"dynamic_update_slice", "reduce_max", "reduce_min", "reduce_sum", "store"}
+"""Ops into which operands are fused."""
 
 _COSTLY = frozenset({"div", "erf", "exp", "log", "logistic", "pow", "rsqrt", "sqrt", "tanh"})
-"""Elementwise ops that XLA would rather store than run for each reader."""
+"""XLA would rather store their results than compute them for each of several readers."""
 
-_FUSIBLE = ELEMENTWISE | VIEWS | {"iota", "slice", "dynamic_slice", "split", "concatenate", "pad"}
-_FUSIBLE |= {"by_rank", "from_stage", "mask", "rev", "stack", "unstack", "gather"}
-
-_FUSES_OPERANDS = _FUSIBLE | {"dynamic_update_slice", "result"}
+_IN_PLACE = ELEMENTWISE | {"by_rank", "dynamic_update_slice", "scatter", "scatter-add"}
+_IN_PLACE |= {"scan", "while"}
 
 
 def peak_bytes(compilation: Compilation) -> int:
-    """The arguments, and the most that is live beside them."""
+    """A donated argument gives up its room once it has been read for the last time."""
     program = compilation.program
-    spare = defaultdict(list)
-    for slot, value in zip(compilation.input_slots, program.inputs, strict=True):
-        if compilation.donates(slot):
-            spare[value.type].append(value)
-    in_place = [v for v in program.outputs if spare[v.type] and spare[v.type].pop()]
-    return sum(value.nbytes for value in program.inputs) + _peak(program, in_place)
+    slots = zip(compilation.input_slots, program.inputs, strict=True)
+    donated = {value for slot, value in slots if compilation.donates(slot)}
+    kept = sum(value.nbytes for value in program.inputs if value not in donated)
+    return kept + _peak(program, donated)
 
 
-def _peak(program: Program, housed: Collection[Value] = ()) -> int:
-    """The most bytes that `program` holds beside its inputs and the `housed` results."""
-    fused, housed = _fused(program), set(housed)
-    buffers: dict[Value, set[Value]] = defaultdict(set)
-    born, last = {}, {}
-    scratch = [0] * (len(program.ops) + 1)
-    for time, op in enumerate(program.ops):
+def _peak(program: Program, owned: Collection[Value] = ()) -> int:
+    """The most bytes in use at once, by the `owned` inputs and by what `program` makes."""
+    fused = _fused(program)
+    ops = _earliest_first(program.ops, fused)
+    buffers: dict[Value, set[Value]] = defaultdict(set, {value: {value} for value in owned})
+    born, last = dict.fromkeys(owned, 0), dict.fromkeys(owned, 0)
+    for time, op in enumerate(ops):
         read = set().union(*(buffers[value] for value in op.inputs))
         last.update(dict.fromkeys(read, time))
-        if op.name in _ALIASES:
-            buffers.update((new, buffers[old]) for new, old in zip(op.outputs, op.inputs))
+        if _is_alias(op):
+            buffers.update(zip(op.outputs, [buffers[value] for value in op.inputs], strict=True))
             continue
-        scratch[time] = _scratch(op)
         for value in op.outputs:
             if value in fused:
                 buffers[value] = read
-            elif value not in housed and op.name != "constant":
+            else:
                 buffers[value], born[value], last[value] = {value}, time, time
     for value in program.outputs:
-        last.update(dict.fromkeys(buffers[value], len(program.ops) - 1))
-    changes = [0] * (len(program.ops) + 1)
+        last.update(dict.fromkeys(buffers[value], len(ops)))
+
+    changes = [0] * (len(ops) + 2)
     for value, time in born.items():
         changes[time] += value.nbytes
         changes[last[value] + 1] -= value.nbytes
-    return max(map(sum, zip(accumulate(changes), scratch, strict=True)))
+    scratch = [_scratch(op) for op in ops]
+    for time, op in enumerate(ops):
+        if op.name in _IN_PLACE:
+            dying = {b for value in op.inputs for b in buffers[value] if last[b] == time}
+            scratch[time] -= _reused(dying, (value for value in op.outputs if value in born))
+    return max(map(sum, zip(accumulate(changes), [*scratch, 0, 0], strict=True)))
+
+
+def _is_alias(op: Op) -> bool:
+    """Whether each result is the buffer of its operand, as when an axis of length 1 is added."""
+    return op.name in _KEEP_ORDER and [v.size for v in op.inputs] == [v.size for v in op.outputs]
 
 
 def _fused(program: Program) -> set[Value]:
-    outputs, fused = set(program.outputs), set()
-    for op in program.ops:
-        for value in op.outputs if op.name in _FUSIBLE else ():
-            readers = program.consumers[value]
-            if value not in outputs and all(r.name in _FUSES_OPERANDS for r in readers):
-                if op.name not in _COSTLY or len(readers) == 1:
-                    fused.add(value)
+    """The values that take no room of their own. Constants lie in the program."""
+    outputs, fused = set(program.outputs), set[Value]()
+    fuses: dict[Op, bool] = {}
+    for op in reversed(program.ops):
+        absorbed = [
+            value
+            for value in op.outputs
+            if value not in outputs and all(fuses[reader] for reader in program.consumers[value])
+        ]
+        if _is_alias(op):
+            fuses[op] = op.name != "optimization_barrier" and bool(absorbed)
+            continue
+        fuses[op] = op.name in _FUSING
+        if op.name == "constant":
+            fused.update(op.outputs)
+        elif op.name in _FUSIBLE:
+            once = op.name in _COSTLY
+            fused.update(v for v in absorbed if not once or len(program.consumers[v]) == 1)
     return fused
 
 
+def _earliest_first(ops: Sequence[Op], fused: Collection[Value]) -> list[Op]:
+    """Each op as soon as its operands are stored, which is how XLA keeps a CPU's threads busy."""
+    ready: dict[Value, int] = {}
+    turns = {}
+    for op in ops:
+        turns[op] = max((ready.get(value, 0) for value in op.inputs), default=0)
+        takes_time = not _is_alias(op)
+        ready.update((v, turns[op] + (takes_time and v not in fused)) for v in op.outputs)
+    return sorted(ops, key=turns.__getitem__)
+
+
+def _reused(dying: Iterable[Value], results: Iterable[Value]) -> int:
+    """The bytes of those `results` that can take the place of a dying operand."""
+    spare, made = (Counter((v.type, v.nbytes) for v in values) for values in (dying, results))
+    return sum(nbytes for _, nbytes in (spare & made).elements())
+
+
 def _scratch(op: Op) -> int:
-    if machine := op.params.get("machine"):
-        totals = totals_bytes(op, range(len(op.outputs))) - sum(v.nbytes for v in op.outputs)
-        return totals + machine.buffers.nbytes + max(_peak(r.program) for r in machine.routines)
+    """What an op needs while it runs, beside its operands and results."""
+    op = op.params.get("op", op)
+    if op.name == LOOP and "machine" in op.params:
+        return _pipeline_scratch(op, op.params["machine"])
+    if op.name == LOOP:
+        return _iteration(op.body, op.body.inputs[op.params["whole"] :], op.body.outputs)
+    if op.name == "scan":
+        stacked = op.body.outputs[op.params["carries"] :]
+        return _iteration(op.body, scan_parts(op, op.body.inputs)[2], stacked)
     return max(map(_peak, op.bodies), default=0)
+
+
+def _pipeline_scratch(loop: Op, machine: Machine) -> int:
+    """Stashes, a payload for each outbox and each trip, and the hungriest job's temporaries."""
+    buffers = machine.buffers
+    totals = totals_bytes(loop, range(len(loop.outputs))) - sum(v.nbytes for v in loop.outputs)
+    wires: Mapping[object, int] = Counter([*buffers.inboxes, *(t.wire for t in machine.arrivals)])
+    payloads = sum(n * pool.row_bytes * wires[pool.use] for pool, n in buffers.rows.items())
+    jobs = [0]
+    for routine in machine.routines:
+        loaded = [
+            value
+            for value, source in zip(routine.program.inputs, routine.sources, strict=True)
+            if not isinstance(source, Operand) or source.number >= loop.params["whole"]
+        ]
+        jobs.append(_iteration(routine.program, loaded, routine.program.outputs))
+    return totals + payloads + buffers.nbytes + max(jobs)
+
+
+def _iteration(body: Program, loaded: Sequence[Value], stored: Sequence[Value]) -> int:
+    """The peak of a `body` that copies some inputs out of buffers, and some results into them."""
+    loads = [Op("load", (), (value,), identity) for value in loaded]
+    stores = [Op("store", (value,), (), identity) for value in stored]
+    inputs = tuple(set(body.inputs).difference(loaded))
+    outputs = tuple(set(body.outputs).difference(stored))
+    return _peak(Program(inputs, (*loads, *body.ops, *stores), outputs))

@@ -46,9 +46,9 @@ def _branches(paths: Sequence[Sequence[str]]) -> list[str]:
     for first, rests in below.items():
         alike[tuple(_branches(rests))].append(first)
     found = []
-    for rests, firsts in alike.items():
+    for tails, firsts in alike.items():
         names = _numbered(firsts)
-        found += [f"{_braced(names)}/{_braced(rests)}"] if rests else names
+        found += [f"{_braced(names)}/{_braced(tails)}"] if tails else names
     return found
 
 

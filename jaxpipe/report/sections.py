@@ -21,7 +21,7 @@ _REASONS = {
 
 
 class Section(NamedTuple):
-    """A table between two sentences. `align` has "<" or ">" for each column."""
+    """A table between a title and a note. `align` has "<" or ">" for each column."""
 
     title: str
     header: Sequence[str] = ()
@@ -63,7 +63,7 @@ def _loops(plan: Figures) -> Iterator[Section]:
                 f"{batches} under {printable(loop.schedule)}. Simulated: {loop.efficiency:.1%} "
                 f"efficient, {1 - loop.efficiency:.1%} idle."
             )
-        yield Section(f"Loop at {_line(loop.where)}", note=note)
+        yield Section(f"Loop at {_line(loop.where)}" if loop.where else "Loop", note=note)
 
 
 def _memory(plan: Figures) -> Section:

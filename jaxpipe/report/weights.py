@@ -14,6 +14,7 @@ from jaxpipe.ir.trace import LOOP
 from jaxpipe.pipeline.graph import is_weight
 from jaxpipe.report.collectives import Messenger
 from jaxpipe.report.figures import Transfer
+from jaxpipe.report.stacks import Stacks
 
 Leaves = frozenset[int]
 """Positions among the step's inputs."""
@@ -41,7 +42,7 @@ def find_readings(program: Program) -> list[list[Reading]]:
         if op.name == LOOP:
             operands = loops.operands(op)
             whole = {v: origins.get(operands[v], _NONE) for v in loops.whole_inputs(op)}
-            readings.append(_read_in_loop(op, whole, program.inputs))
+            readings.append(_read_in_loop(op, whole, Stacks(program, op)))
         else:
             _inherit(op, origins)
     return readings
@@ -49,31 +50,23 @@ def find_readings(program: Program) -> list[list[Reading]]:
 
 def _inherit(op: Op, origins: dict[Value, Leaves]) -> None:
     """A scalar has no origin, or a global norm would make every weight a part of every other."""
-    each = [origins.get(value, _NONE) for value in op.inputs]
-    if op.name != "optimization_barrier":
-        each = [_NONE.union(*each)] * len(op.outputs)
-    origins.update((v, leaves) for v, leaves in zip(op.outputs, each, strict=True) if v.ndim)
+    leaves = _NONE.union(*(origins.get(value, _NONE) for value in op.inputs))
+    origins.update((value, leaves if value.ndim else _NONE) for value in op.outputs)
 
 
-def _read_in_loop(loop: Op, origins: dict[Value, Leaves], inputs: Sequence[Value]) -> list[Reading]:
+def _read_in_loop(loop: Op, origins: dict[Value, Leaves], stacks: Stacks) -> list[Reading]:
     readings = [Reading() for _ in loop.params["placement"]]
-    scanned: Counter[int] = Counter()
     for op in loop.body.ops:
-        if op.tag.chunk is None or origins.keys() >= set(op.inputs):
+        if op.tag.chunk is None or all(value in origins for value in op.inputs):
             _inherit(op, origins)
-            origins.update((value, _NONE) for value in op.outputs if not value.ndim)
             continue
         reading = readings[op.tag.chunk]
-        stacked = scan_parts(op, op.inputs)[2] if op.name == "scan" else ()
-        stacks = {leaf: v for v in stacked if v.size for leaf in origins.get(v, _NONE)}
-        for leaf, piece in stacks.items():
-            # The pieces of a scan are in the order in which they run.
-            length = op.params["length"]
-            total = max(inputs[leaf].size * length // piece.size, length)
-            steps = (i % total for i in range(scanned[leaf], scanned[leaf] + length))
-            reading.layers[leaf].update(total - 1 - i if op.params["reverse"] else i for i in steps)
-            scanned[leaf] += length
-        reading.whole.update(*(origins.get(v, _NONE) for v in op.inputs if v not in stacked))
+        scanned = scan_parts(op, op.inputs)[2] if op.name == "scan" else ()
+        for value in filter(origins.get, op.inputs):
+            layers = stacks.scanned(value) if value in scanned else stacks.indexed(value)
+            for leaf, layer in layers:
+                reading.layers[leaf].add(layer)
+            reading.whole |= origins[value] - {leaf for leaf, _ in layers}
     return readings
 
 
@@ -148,7 +141,6 @@ def _ops_on_weights(
             pairs = list(zip(op.outputs, op.inputs, strict=True))
             origins.update((new, origins[old]) for new, old in pairs if old in origins)
         elif op.name != LOOP and all(value in origins for value in op.inputs):
-            leaves = _NONE.union(*(origins[value] for value in op.inputs))
-            origins.update((value, leaves if value.ndim else _NONE) for value in op.outputs)
-            if leaves:
+            _inherit(op, origins)
+            if leaves := _NONE.union(*(origins[value] for value in op.inputs)):
                 yield op, leaves, runs, here

@@ -1,0 +1,122 @@
+"""Plan a 70-billion-parameter Llama on 1,024 devices, without any, and compare the schedules."""
+
+import argparse
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+import jaxpipe as jp
+
+LAYERS, WIDTH, HEADS, KV_HEADS, MLP, VOCABULARY = 80, 8192, 64, 8, 28672, 128256
+HEAD = WIDTH // HEADS
+ROWS, CONTEXT, MICROBATCHES = 512, 4096, 64
+
+MESH = AbstractMesh((16, 8, 8), ("pipe", "data", "model"))
+SPECS = jp.rules(
+    {
+        r"/(q|k|v|gate|up)$": P(None, None, "model"),
+        r"/(out|down)$": P(None, "model", None),
+        r"embed$": P("model", None),
+        r"head$": P(None, "model"),
+    }
+)
+SCHEDULES = "eager_1f1b", "1f1b", "zb_h1", "interleaved"
+
+
+def abstract_params():
+    def weight(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    layers = {
+        "attention_norm": weight(LAYERS, WIDTH),
+        "q": weight(LAYERS, WIDTH, HEADS * HEAD),
+        "k": weight(LAYERS, WIDTH, KV_HEADS * HEAD),
+        "v": weight(LAYERS, WIDTH, KV_HEADS * HEAD),
+        "out": weight(LAYERS, HEADS * HEAD, WIDTH),
+        "mlp_norm": weight(LAYERS, WIDTH),
+        "gate": weight(LAYERS, WIDTH, MLP),
+        "up": weight(LAYERS, WIDTH, MLP),
+        "down": weight(LAYERS, MLP, WIDTH),
+    }
+    ends = {"embed": weight(VOCABULARY, WIDTH), "head": weight(WIDTH, VOCABULARY)}
+    return {"layers": layers, "norm": weight(WIDTH), **ends}
+
+
+def rms_norm(x, scale):
+    wide = x.astype(jnp.float32)
+    normed = wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)
+    return normed.astype(x.dtype) * scale
+
+
+def rotary(x):
+    angles = jnp.arange(x.shape[1])[:, None, None] * 5e5 ** -(jnp.arange(0, HEAD, 2) / HEAD)
+    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+# The scores are far larger than a layer's input, so the backward pass computes them again.
+@jax.checkpoint
+def attention(q, k, v):
+    groups = q.reshape(*k.shape[:3], -1, HEAD)
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", groups, k).astype(jnp.float32) * HEAD**-0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -jnp.inf))
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+
+
+def block(x, layer):
+    h = rms_norm(x, layer["attention_norm"])
+    q, k, v = ((h @ layer[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
+    x += attention(rotary(q), rotary(k), v).reshape(x.shape) @ layer["out"]
+    h = rms_norm(x, layer["mlp_norm"])
+    return x + (jax.nn.silu(h @ layer["gate"]) * (h @ layer["up"])) @ layer["down"], None
+
+
+def loss_fn(params, tokens):
+    params = optax.tree.cast(params, jnp.bfloat16)
+    x, _ = jax.lax.scan(block, params["embed"][tokens[:, :-1]], params["layers"])
+    logits = (rms_norm(x, params["norm"]) @ params["head"]).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def plan(schedule):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1.5e-4))
+    layout = {"in_specs": (SPECS, None, P("data")), "zero_axis": "data"}
+
+    @jp.parallelize(MESH, **layout, schedule=schedule, donate_argnums=(0, 1))
+    def train_step(params, opt_state, tokens):
+        loss, grads = jp.value_and_grad(loss_fn, microbatches=MICROBATCHES)(params, tokens)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state, loss
+
+    params, tokens = abstract_params(), jax.ShapeDtypeStruct((ROWS, CONTEXT + 1), jnp.int32)
+    return train_step.plan(params, jax.eval_shape(optimizer.init, params), tokens)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("schedules", nargs="*", default=SCHEDULES, help="default: %(default)s")
+    try:
+        plans = {schedule: plan(schedule) for schedule in parser.parse_args().schedules}
+    except jp.JaxpipeError as error:
+        sys.exit(str(error))
+    fastest = min(plans.values(), key=lambda plan: plan.loops[0].duration)
+    print(fastest, end="\n\n")
+
+    row = "{:<16}{:>8}{:>8}{:>12}{:>11}{:>10}{:>11}".format
+    print(row("schedule", "chunks", "time", "efficiency", "stash GiB", "peak GiB", "moved GiB"))
+    for schedule, each in plans.items():
+        [loop], moved = each.loops, sum(transfer.sent for transfer in each.moved)
+        speed = f"{loop.duration / fastest.loops[0].duration:.2f}", f"{loop.efficiency:.1%}"
+        sizes = (f"{n / 2**30:.1f}" for n in (each.memory.stash, each.memory.total, moved))
+        print(row(schedule, len(each.ranks[0].chunks), *speed, *sizes))
+    print(f"\nThat took {time.process_time():.0f} s of CPU time.")
+
+
+if __name__ == "__main__":
+    main()

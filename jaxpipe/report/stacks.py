@@ -1,0 +1,72 @@
+"""Which layers of a stacked weight a value holds, after the cut has split and dealt the stack.
+
+Those ops act on the first axis, so a layer's first entry can be followed back by its offset.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxpipe.ir import loop as loops
+from jaxpipe.ir.costs import ELEMENTWISE, VIEWS
+from jaxpipe.ir.program import Op, Program, Value
+
+_KEEP_ORDER = ELEMENTWISE | VIEWS | {"sharding_constraint", "stop_gradient"}
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """Answers for values in the body of `loop`, with pairs of a step's input and a layer."""
+
+    program: Program
+    loop: Op
+
+    def scanned(self, value: Value) -> list[tuple[int, int]]:
+        """The layer that each step of a scan over `value` reads."""
+        if not value.size:
+            return []
+        step = value.size // value.shape[0]
+        found = (self._locate(value, offset) for offset in range(0, value.size, step))
+        return [(leaf, offset // step) for leaf, offset in filter(None, found)]
+
+    def indexed(self, value: Value) -> list[tuple[int, int]]:
+        """The layer that `value` is, if it is one, as in a Python loop over a stack."""
+        if value.size and (found := self._locate(value, 0)):
+            stack = self.program.inputs[found[0]]
+            if stack.size > value.size and stack.size == value.size * stack.shape[0]:
+                return [(found[0], found[1] // value.size)]
+        return []
+
+    def _locate(self, value: Value, offset: int) -> tuple[int, int] | None:
+        """The input, and the offset in it, that the entry at `offset` comes from."""
+        while (value := self._operands.get(value, value)) not in self._inputs:
+            op = self.loop.body.producers.get(value) or self.program.producers[value]
+            if (earlier := _step_back(op, value, offset)) is None:
+                return None
+            value, offset = earlier
+        return self._inputs[value], offset
+
+    @cached_property
+    def _operands(self) -> dict[Value, Value]:
+        return loops.operands(self.loop)
+
+    @cached_property
+    def _inputs(self) -> dict[Value, int]:
+        return {value: i for i, value in enumerate(self.program.inputs)}
+
+
+def _step_back(op: Op, result: Value, offset: int) -> tuple[Value, int] | None:
+    if op.name in ("deal", "split", "unstack") and op.params.get("axis", 0) == 0:
+        before = op.outputs[: op.outputs.index(result)]
+        return op.inputs[0], offset + sum(value.size for value in before)
+    if op.name == "slice" and result.shape[1:] == op.inputs[0].shape[1:] and result.ndim:
+        stride = op.params["strides"][0] if op.params["strides"] else 1
+        row, rest = divmod(offset, length := result.size // result.shape[0])
+        return op.inputs[0], (op.params["start_indices"][0] + row * stride) * length + rest
+    if op.name == "concatenate" and op.params["dimension"] == 0:
+        for value in op.inputs:
+            if offset < value.size:
+                return value, offset
+            offset -= value.size
+    if op.name in _KEEP_ORDER and not any(op.params.get("permutation", ())[:1]):
+        return next(((value, offset) for value in op.inputs if value.size == result.size), None)
+    return None
