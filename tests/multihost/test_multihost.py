@@ -1,0 +1,81 @@
+"""Jobs of 2 and 4 real processes. The checks that each process makes are in `jobs.py`."""
+
+import signal
+
+import jobs
+import pytest
+from helpers import assert_close
+from launcher import TIME_LIMIT, launch
+
+import jaxpipe as jp
+
+pytestmark = [pytest.mark.timeout(2 * TIME_LIMIT + 60), pytest.mark.xdist_group("multihost")]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("multihost")
+
+
+@pytest.fixture(scope="module")
+def four(folder):
+    return launch("four", folder, processes=4, devices=1)
+
+
+@pytest.fixture(scope="module")
+def two(folder, four):
+    """These resume what the four saved."""
+    return launch("two", folder, processes=2, devices=2, first_seed=5)
+
+
+@pytest.fixture(scope="module")
+def killed(folder):
+    return launch("killed", folder, processes=2, devices=1)
+
+
+@pytest.fixture(scope="module")
+def resumed(folder, killed):
+    return launch("resumed", folder, processes=2, devices=1, first_seed=3)
+
+
+@pytest.mark.parametrize("check", ["pipe_across_hosts", "data_across"])
+def test_four_processes(four, check):
+    assert all(process[check] for process in four)
+
+
+@pytest.mark.parametrize(
+    "check", ["pipe_across_hosts", "data_across", "moves", "disagreements", "damage"]
+)
+def test_two_processes(two, check):
+    assert all(process[check] for process in two)
+
+
+def test_the_program_is_the_same_under_six_hash_seeds(four, two):
+    assert len({process["digest"] for process in four + two}) == 1
+    assert [process.code for process in four + two] == [0] * 6
+
+
+def test_one_process_resumes_what_four_saved(folder, four):
+    step = jobs.decorate(jp.make_mesh(pipe=1))
+    state = jp.restore(folder / "saved_on_4", jobs.abstract_state(step))
+    assert_close(step(*state, jobs.batch(2), 1.0), jobs.on_one_device(3))
+
+
+def test_a_run_killed_during_a_save_resumes_bit_for_bit(killed, resumed):
+    assert killed[1].code == -signal.SIGKILL, killed[1].log
+    assert len(killed[0]["losses"]) == 4
+    assert [process["losses"] for process in resumed] == [killed[0]["losses"]] * 2
+    assert resumed[1]["saved"] == {"step": 6}
+
+
+def test_a_restart_hits_the_compilation_cache(killed, resumed):
+    assert not killed[0]["cache_hit"]
+    assert [process["cache_hit"] for process in resumed] == [True, True]
+
+
+def test_when_one_process_dies_the_other_fails_in_bounded_time(killed, resumed):
+    """One dies during a save. The other is the coordinator, and dies between steps."""
+    for dead, survivor in [killed[::-1], resumed]:
+        assert dead.code == -signal.SIGKILL, dead.log
+        assert survivor.code != 0
+        assert survivor.ended - dead.ended < 2 * jobs.HEARTBEAT_SECONDS + 10

@@ -1,0 +1,208 @@
+"""`save` and `restore` in one process."""
+
+import itertools
+import os
+import re
+import shutil
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from helpers import assert_close, mlp, mlp_loss, normal, rank_of, regression, train_step
+
+import jaxpipe as jp
+
+MESH = jp.make_mesh(pipe=2, data=2)
+ADAM = optax.adam(0.1)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_saved_on_four_ranks_and_resumed_on_two_and_on_one():
+    optimizer, batch = optax.sgd(0.1, momentum=0.9), regression(8)
+    fn, params = train_step(mlp_loss, optimizer, 4), mlp([8] * 9)
+    step = jp.parallelize(jp.make_mesh(pipe=4), schedule="interleaved")(fn)
+    state = step(params, optimizer.init(params), batch)[:2]
+    jp.save("run/1", state)
+    want = jax.jit(fn)(*jp.gather(state), batch)
+    for ranks in (2, 1):
+        mesh = jp.make_mesh(pipe=ranks)
+        step = jp.parallelize(mesh)(fn)
+        like = step.place(*jax.eval_shape(lambda: (params, optimizer.init(params))), batch)[:2]
+        restored = jp.restore("run/1", like)
+        assert rank_of(restored[0][-1]["w"], mesh) == ranks - 1
+        assert_close(step(*restored, batch), want)
+
+
+def every_kind(seed):
+    linear = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
+    return {
+        "train": TrainState.create(apply_fn=None, params={"w": jnp.full(2, seed)}, tx=ADAM),
+        "nnx": nnx.state(linear),
+        "keys": jp.reshard(jax.random.split(jax.random.key(seed, impl="rbg"), 4), MESH),
+        "key": jax.random.key(seed),
+        "half": jp.reshard(normal(seed, 4, 2).astype(jnp.bfloat16), MESH),
+        "weak": jp.reshard(seed + 0.5, MESH),
+        "host": {3: np.full(2, 0.1 * seed), 4: np.int64(2**40 + seed)},
+        "python": (2**40 + seed, 0.1 * seed, seed == 1, f"run {seed}"),
+        "nothing": [None, {}, (), jp.reshard(np.zeros((0, 2), "float32"), MESH)],
+    }
+
+
+def test_every_kind_of_leaf_comes_back_as_it_was():
+    tree = every_kind(1)
+    like = every_kind(2)
+    with jax.set_mesh(MESH):
+        jp.save("all", tree)
+        restored = jp.restore("all", like)
+    assert jax.tree.structure(restored) == jax.tree.structure(tree)
+    for got, want in zip(*map(jax.tree.leaves, (restored, tree)), strict=True):
+        assert type(got) is type(want)
+        assert np.all(got == want)
+        if isinstance(want, jax.Array):
+            assert (got.shape, got.dtype, got.committed) == (want.shape, want.dtype, want.committed)
+            assert jax.typeof(got).weak_type == jax.typeof(want).weak_type
+            assert got.sharding.is_equivalent_to(want.sharding, want.ndim)
+
+
+def test_like_may_leave_parts_out_or_be_another_kind_of_number():
+    jp.save("a", ({"w": np.ones(2), "step": 7, "count": jnp.int32(3), "b": np.ones(1)}, np.ones(3)))
+    like = {"w": jnp.zeros(2), "step": jax.ShapeDtypeStruct((), "int32"), "count": 0, "b": None}
+    [restored] = jp.restore("a", [like])
+    assert_close(restored, {"w": jnp.ones(2), "step": jnp.int32(7), "count": 3, "b": None})
+
+
+def test_a_bare_array():
+    jp.save("a", jnp.arange(3))
+    assert jp.restore("a", jnp.zeros(3, int)).tolist() == [0, 1, 2]
+
+
+def test_plain_orbax_reads_it_without_a_mesh(tmp_path):
+    tree = jp.reshard({"layers": [normal(0, 4, 2)], "key": jax.random.key(1)}, MESH)
+    jp.save("a", tree)
+    assert not any(b"pipe" in f.read_bytes() for f in tmp_path.glob("a/_*"))
+    with ocp.StandardCheckpointer() as plain:
+        [layer] = plain.restore(tmp_path / "a")["layers"]
+        assert type(layer) is np.ndarray
+        np.testing.assert_array_equal(layer, tree["layers"][0])
+        assert_close(plain.restore(tmp_path / "a", tree), tree)
+
+
+def test_it_reads_what_a_checkpoint_manager_wrote(tmp_path):
+    tree = jp.reshard({"w": normal(0, 4, 2), "key": jax.random.key(1)}, MESH)
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(5, args=ocp.args.StandardSave(tree))
+    assert_close(jp.restore("5/default", tree), tree)
+
+
+def test_only_a_checkpoint_is_overwritten_and_only_when_asked(tmp_path):
+    jp.save(tmp_path, {"step": 1})
+    with pytest.raises(jp.JaxpipeError, match="overwrite=True"):
+        jp.save(tmp_path, {"step": 2})
+    assert jp.restore(tmp_path, {"step": 0}) == {"step": 1}
+    (tmp_path / "notes" / "mine").mkdir(parents=True)
+    with pytest.raises(jp.JaxpipeError, match="notes exists and is not a checkpoint"):
+        jp.save(tmp_path / "notes", {"step": 2}, overwrite=True)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("moment", range(5))
+def test_an_overwrite_that_is_killed_leaves_a_whole_checkpoint(moment, monkeypatch):
+    """The renames are Orbax's commit and the swap's three. The last moment is the clean-up."""
+    jp.save("a", {"step": 1})
+    calls = itertools.count()
+
+    def dying(fn):
+        def call(*args, **kwargs):
+            if os.path.exists(args[0]) and next(calls) == moment:
+                raise Killed
+            return fn(*args, **kwargs)
+
+        return call
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "rename", dying(os.rename))
+        patch.setattr(shutil, "rmtree", dying(shutil.rmtree))
+        jp.save("a", {"step": 2}, overwrite=True)
+    assert jp.restore("a", {"step": 0}) == {"step": 1 if moment < 3 else 2}
+    jp.save("a", {"step": 3}, overwrite=True)
+    assert jp.restore("a", {"step": 0}) == {"step": 3}
+    assert os.listdir() == ["a"]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "good"
+    jp.save(path, {"w": normal(0, 2**14), "b": jnp.ones(2), "name": "run"})
+    return path
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        ({"v": jnp.ones(2)}, "has nothing for like['v']"),
+        ({"b": [jnp.ones(2)]}, "has nothing for like['b'][0]"),
+        ({"b": jnp.ones(3)}, "like['b'] is float32 of shape (3,)"),
+        ({"b": jnp.ones(2, "bfloat16")}, "like['b'] is bfloat16"),
+        ({"b": jax.random.key(0)}, "like['b'] is key<fry>"),
+        ({"b": 0.0}, "like['b'] is a Python float"),
+        ({"name": jnp.ones(2)}, "has a string there"),
+    ],
+)
+def test_another_tree_shape_or_dtype(saved, like, message):
+    with pytest.raises(jp.JaxpipeError, match=re.escape(message)) as caught:
+        jp.restore(saved, like)
+    assert str(saved) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("ocdbt.*/d/*", "Can't read like['w'] from the checkpoint at cut"),
+        ("_METADATA", "cut is not a whole checkpoint"),
+        ("manifest.ocdbt", "cut is not a whole checkpoint"),
+    ],
+)
+def test_a_truncated_checkpoint(saved, tmp_path, files, message):
+    largest = max(shutil.copytree(saved, tmp_path / "cut").glob(files), key=os.path.getsize)
+    os.truncate(largest, os.path.getsize(largest) // 2)
+    with pytest.raises(jp.JaxpipeError, match=re.escape(message)):
+        jp.restore("cut", {"w": jnp.ones(2**14)})
+
+
+def test_a_missing_checkpoint():
+    with pytest.raises(jp.JaxpipeError, match="no checkpoint at run/7"):
+        jp.restore("run/7", {"w": 0})
+
+
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        ({"a": None}, "nothing to save"),
+        ({"act": jnp.tanh}, "tree['act'] is a"),
+        ({"a.b": 1, "a": {"b": 2}}, "tree['a']['b'] and tree['a.b']"),
+    ],
+)
+def test_trees_that_cannot_be_saved(tree, message):
+    with pytest.raises(jp.JaxpipeError, match=re.escape(message)):
+        jp.save("a", tree)
+    assert not os.listdir()
+
+
+def test_without_orbax(monkeypatch):
+    monkeypatch.delitem(sys.modules, "jaxpipe.runtime.storage", raising=False)
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    with pytest.raises(jp.JaxpipeError, match=re.escape("pip install 'jaxpipe[checkpoint]'")):
+        jp.save("a", {"step": 1})
