@@ -75,7 +75,11 @@ def check(name: str, contender: Any, reference: Reference) -> None:
 def one_device(model: Transformer, microbatches: int) -> Contender:
     step = train_step(peers.accumulated(model.loss, microbatches))
     args = *initial_state(model.init()), model.batch(microbatches)
-    return jitted(step, args, jax.sharding.SingleDeviceSharding(jax.local_devices()[0]))
+    return jitted(step, args, first_device())
+
+
+def first_device() -> jax.sharding.Sharding:
+    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
 
 
 def grad_pipeline(model: Transformer, microbatches: int, mesh: Mesh, remat: bool) -> Contender:
@@ -106,7 +110,11 @@ def jitted(step: Any, args: Any, shardings: Any) -> Contender:
 
 def parallelized(model: Transformer, microbatches: int, mesh: Mesh, **options: Any) -> Contender:
     step = decorated(model.loss, microbatches, mesh, **options)
-    *state, batch = step.place(*initial_state(model.init()), model.batch(microbatches))
+    return placed(step, (*initial_state(model.init()), model.batch(microbatches)))
+
+
+def placed(step: jp.Step, args: Any) -> Contender:
+    *state, batch = step.place(*jax.tree.map(np.copy, args))
     return Contender(step, state, batch, step.lower(*state, batch).compile())
 
 

@@ -14,6 +14,7 @@ import jaxpipe as jp
 from jaxpipe import schedules
 from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.evaluate import evaluate
+from jaxpipe.ir.program import Op
 from jaxpipe.pipeline.machine import Machine
 from jaxpipe.pipeline.routines import Added, Routine
 
@@ -22,10 +23,10 @@ def executable_of(step: jp.Step, *args: Any) -> Any:
     return step._executable(args, {})[0]
 
 
-def machine_of(step: jp.Step, *args: Any) -> Machine:
+def loop_of(step: jp.Step, *args: Any) -> Op:
     ops = executable_of(step, *args).compilation.program.ops
-    (machine,) = (op.params["machine"] for op in ops if "machine" in op.params)
-    return machine
+    (loop,) = (op for op in ops if "machine" in op.params)
+    return loop
 
 
 @dataclass(frozen=True)

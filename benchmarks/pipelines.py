@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 import jaxpipe as jp
 from benchmarks import contenders, models
-from benchmarks.limits import Jobs, machine_of
+from benchmarks.limits import Jobs, loop_of
 from benchmarks.report import MIB, Spread, Table, Target
 from benchmarks.timing import alternate, barrier, progress
 from jaxpipe import schedules
@@ -53,7 +53,7 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
             contenders.check(name, field[name], reference)
 
     machines = {
-        name: machine_of(entrant.step, *entrant.state, entrant.batch)
+        name: loop_of(entrant.step, *entrant.state, entrant.batch).params["machine"]
         for name, entrant in field.items()
         if name in SCHEDULES
     }
