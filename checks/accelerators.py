@@ -1,0 +1,183 @@
+"""Compiles a pipelined Llama with the real TPU or GPU compiler, without the hardware.
+
+Nothing is run. The check fails if the step doesn't fit a device's memory, if its loop copies a
+stash or an accumulator, or if a hand-off is synchronous.
+"""
+
+from checks import clusters  # isort: skip
+
+import argparse
+import math
+import re
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxpipe as jp
+from benchmarks import contenders, peers
+from benchmarks.hlo import Array, Module
+from benchmarks.limits import loop_of
+from benchmarks.models import OPTIMIZER, train_step
+from checks import llama, loop
+from jaxpipe.pipeline.buffers import Wire
+
+GIB = 2**30
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m checks.accelerators", description=__doc__)
+    parser.add_argument("platform", choices=clusters.SMALL)
+    parser.add_argument("--full", action="store_true", help="8B parameters, beside jax.grad")
+    parser.add_argument("--schedule", default="interleaved")
+    parser.add_argument("--hlo", type=Path, help="save jaxpipe's compiled program here")
+    options = parser.parse_args()
+
+    cluster = (clusters.FULL if options.full else clusters.SMALL)[options.platform]
+    model, microbatches = (llama.Llama(), 32) if options.full else (llama.SMALL, 8)
+    mesh = cluster.mesh()
+    params = jax.eval_shape(model.init)
+    tokens = jax.ShapeDtypeStruct((microbatches * mesh.shape["data"], model.length), jnp.int32)
+    batch = {"x": tokens, "y": tokens}
+    count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
+    print(f"{count:,} parameters on {mesh.size} x {cluster.chip}, {dict(mesh.shape)}")
+    print(f"{microbatches} micro-batches of {model.length:,} tokens, jax {jax.__version__}")
+
+    specs = jp.rules(llama.SPECS), None, P("data")
+    step = contenders.decorated(
+        model.loss, microbatches, mesh, in_specs=specs, schedule=options.schedule
+    )
+    args = params, jax.eval_shape(OPTIMIZER.init, params), batch
+    ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args))
+    if options.hlo:
+        options.hlo.write_text(ours.as_text())
+    verdicts = {
+        f"it fits in {cluster.memory / GIB:.0f} GiB": total_bytes(ours) <= cluster.memory,
+        **inspect(Module(ours.as_text()), stashes_and_accumulators(step, args)),
+        "the same search finds the copies in a badly guarded loop": finds_bad_copies(mesh),
+    }
+    for claim, holds in verdicts.items():
+        print(f"{'ok' if holds else 'FAILED':7} {claim}", flush=True)
+
+    if options.full:
+        lower = partial(lower_grad_pipeline, model, microbatches, mesh, batch)
+        theirs = compile_and_report("jax.grad pipeline", lower)
+        mine, other = (c.memory_analysis().temp_size_in_bytes for c in (ours, theirs))
+        print(f"Temporary memory against the jax.grad pipeline: {mine / other:.2f} (aim: 0.5)")
+    sys.exit(not all(verdicts.values()))
+
+
+def compile_and_report(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+    start = time.perf_counter()
+    compiled = lower().compile()
+    memory = compiled.memory_analysis()
+    print(
+        f"{name}: {memory.argument_size_in_bytes / GIB:.2f} GiB of arguments, "
+        f"{memory.temp_size_in_bytes / GIB:.2f} temporary, {total_bytes(compiled) / GIB:.2f} "
+        f"in all on each device; compiled in {time.perf_counter() - start:.0f} s",
+        flush=True,
+    )
+    return compiled
+
+
+def total_bytes(compiled: jax.stages.Compiled) -> int:
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+
+
+def stashes_and_accumulators(step: jp.Step, args: Any) -> set[Array]:
+    op = loop_of(step, *args)
+    machine = op.params["machine"]
+    pools = {**machine.buffers.rows, **machine.pool_rows}
+    types = [((n, *p.row), p.dtype) for p, n in pools.items() if not isinstance(p.use, Wire)]
+    types += [total.type for i, total in enumerate(op.outputs) if i not in machine.pooled]
+    return {Array.of(shape, dtype) for shape, dtype in types}
+
+
+def inspect(module: Module, buffers: set[Array]) -> dict[str, bool]:
+    ticks = loop.find_loop(module)
+    copies, hand_offs = loop.copies(module, ticks, buffers), list(loop.hand_offs(module, ticks))
+    for copy in copies:
+        print(f"{copy.name} copies {copy.arrays[0]}")
+    beside = sum(hand_off.beside_job for hand_off in hand_offs)
+    print(f"{beside} of {len(hand_offs)} hand-offs have a job between their start and their end")
+    return {
+        "the loop copies no stash or accumulator": not copies,
+        "every hand-off is asynchronous": all(hand_off.asynchronous for hand_off in hand_offs),
+    }
+
+
+def finds_bad_copies(mesh: Mesh) -> bool:
+    """A control: jobs under one `switch` over all state, one of which reads what it overwrites."""
+    shape = 37, 1024, 1024
+
+    def forward(slot: jax.Array, x: jax.Array, stash: jax.Array) -> Any:
+        return x @ x, stash.at[slot].set(x)
+
+    def backward(slot: jax.Array, x: jax.Array, stash: jax.Array) -> Any:
+        updated = stash.at[slot].set(x)
+        return stash[updated[0, 0, 0].astype(int)] @ x, updated
+
+    def tick(state: Any, slot: jax.Array) -> Any:
+        x, stash = lax.switch(
+            (slot + lax.axis_index("pipe")) % 2, (forward, backward), slot, *state
+        )
+        with jax.named_scope("hand_off"):
+            return (lax.ppermute(x, "pipe", [(0, 1), (1, 0)]), stash), None
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P(), out_specs=P("pipe"), check_vma=False)
+    def bad(x: jax.Array) -> Any:
+        return lax.scan(tick, (x, jnp.zeros(shape)), jnp.arange(shape[0]))[0]
+
+    x = jax.ShapeDtypeStruct(shape[1:], jnp.float32, sharding=NamedSharding(mesh, P()))
+    module = Module(bad.lower(x).compile().as_text())
+    return bool(loop.copies(module, loop.find_loop(module), [Array("f32", shape)]))
+
+
+class Pinned(llama.Llama):
+    """With the constraints on activations that XLA's partitioner needs."""
+
+    def embed(self, params: Any, tokens: jax.Array) -> jax.Array:
+        return lax.with_sharding_constraint(super().embed(params, tokens), P(None, "data"))
+
+    def layer(self, p: Any, x: jax.Array) -> jax.Array:
+        return lax.with_sharding_constraint(super().layer(p, x), P("data"))
+
+    def head(self, params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
+        return super().head(params, *lax.with_sharding_constraint((x, labels), P("data")))
+
+
+def lower_grad_pipeline(
+    model: llama.Llama, microbatches: int, mesh: Mesh, batch: Any
+) -> jax.stages.Lowered:
+    def sharding(path: Any, leaf: Any) -> NamedSharding:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        spec = next((spec for rule, spec in llama.SPECS.items() if re.search(rule, name)), P(None))
+        own = spec if "layers" in name else spec[1:]
+        return NamedSharding(mesh, P("pipe", *own) if leaf.ndim else P())
+
+    params = jax.eval_shape(lambda: peers.by_rank(model.init(), mesh.shape["pipe"]))
+    state = params, jax.eval_shape(OPTIMIZER.init, params)
+    shardings = jax.tree.map_with_path(sharding, state)
+    loss = peers.scan_pipeline(Pinned(**vars(model)), mesh, microbatches, remat=True)
+    step = jax.jit(
+        train_step(jax.value_and_grad(loss)),
+        in_shardings=(*shardings, NamedSharding(mesh, P("data"))),
+        out_shardings=(*shardings, None),
+        donate_argnums=(0, 1),
+    )
+    return step.lower(*state, batch)
+
+
+if __name__ == "__main__":
+    main()
