@@ -53,7 +53,7 @@ def run(options: Namespace) -> Iterator[Table]:
     ]
     notes = [
         "Hand-offs are the permutes in one iteration of the lowered loop, and the stash is the",
-        "plan's. Temporary memory is the compiled program's, where a CPU widens some 16-bit values.",
+        "plan's. Temporary memory is the compiled program's. A CPU widens some 16-bit values.",
     ]
     rows = [plain, narrow, remat, long, grad]
     yield Table("Memory on each device: transformer, 2 ranks", rows, targets, notes)

@@ -22,7 +22,7 @@ ROWS = 8
 
 @dataclass(frozen=True)
 class Layout:
-    """The specs of matrices that widen the residual stream, of those that narrow it, and of rows."""
+    """Specs for matrices that widen the residual stream, for those that narrow it, and for rows."""
 
     mesh: Mapping[str, int]
     widening: P

@@ -160,7 +160,7 @@ def test_a_step_keeps_no_array_that_the_user_dropped(donating):
     assert len(jax.live_arrays()) == before
 
 
-def test_keys_and_weak_types_on_a_rank_come_back_as_they_went():
+def test_keys_and_weak_types_keep_their_type_and_keys_span_the_mesh():
     def fn(keys, gain):
         return jax.vmap(jax.random.fold_in, (0, None))(keys, 1), gain / 2
 
@@ -168,6 +168,6 @@ def test_keys_and_weak_types_on_a_rank_come_back_as_they_went():
     given = jax.random.split(jax.random.key(0), 3), jnp.full(3, 1.0)
     step = jp.parallelize(PIPE, donate_argnums=(0, 1))(fn)
     keys, gain = step(*step(*jp.reshard(given, rank)))
-    assert [rank_of(keys, PIPE), rank_of(gain, PIPE)] == [1, 1]
+    assert [rank_of(keys, PIPE), rank_of(gain, PIPE)] == [None, 1]
     assert gain.weak_type
     assert_close((keys, gain), fn(*fn(*given)))

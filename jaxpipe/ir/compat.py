@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
+
+CACHE_CAN_HANG_CPUS = jax.__version_info__ >= (0, 11)
+"""Whether a CPU's `ppermute` hangs if just one end loaded its program from the persistent cache.
+
+Seen on 0.12.1. CPU processes each have their own cache key, and only the first writes.
+"""
 
 
 def unclose(jaxpr: Any) -> tuple[Any, Sequence[Any], Sequence[Any]]:

@@ -4,14 +4,14 @@ import difflib
 import os
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxpipe.arguments import named_leaves
+from jaxpipe.arguments import Structure, named_leaves
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.runtime import hosts, shards, transfer
 from jaxpipe.runtime.folders import Folder
@@ -58,6 +58,7 @@ def restore(path: str | os.PathLike[str], like: Any) -> Any:
         `Step.place` returns it. What it leaves out, or has None for, is not read.
     """
     storage, path = _storage(), os.fspath(path)
+    structure: Structure
     paths, structure = jax.tree.flatten_with_path(_boxed(like))
     leaves = {storage.key_of(path): leaf for path, leaf in paths}
     names = dict(zip(leaves, dict(named_leaves("like", like)), strict=True))
@@ -153,7 +154,7 @@ def _open(path: str) -> Any:
         ) from error
 
 
-def _refuse_missing(path: str, name: str, key: tuple[str, ...], saved: Any) -> None:
+def _refuse_missing(path: str, name: str, key: tuple[str, ...], saved: Any) -> NoReturn:
     nearest = difflib.get_close_matches("/".join(key), map("/".join, saved), cutoff=0)
     raise JaxpipeError(
         f"The checkpoint at {path} has nothing for {name}. Its nearest leaves are "
@@ -169,14 +170,16 @@ def _request(path: str, name: str, like: Any, saved: Any) -> jax.ShapeDtypeStruc
         if isinstance(like, str):
             return None
         dtype = saved.dtype if type(like) in _PLAIN else _stored(like).dtype
-        is_placed = isinstance(like, jax.ShapeDtypeStruct) or transfer.is_placed(like)
-        return jax.ShapeDtypeStruct(
-            saved.shape, dtype, sharding=like.sharding if is_placed else None
-        )
+        return jax.ShapeDtypeStruct(saved.shape, dtype, sharding=_place_of(like))
     raise JaxpipeError(
         f"{name} is {_describe(like)}, but the checkpoint at {path} has {_describe(saved)} there. "
         "Restore it as it was saved, and convert it afterwards."
     )
+
+
+def _place_of(like: Any) -> jax.sharding.Sharding | None:
+    is_placed = isinstance(like, jax.ShapeDtypeStruct) or transfer.is_placed(like)
+    return like.sharding if is_placed else None
 
 
 def _stored(like: Any) -> Any:
@@ -223,8 +226,7 @@ def _as(like: Any, found: Any) -> Any:
     """What was read, as the kind of leaf that `like` is."""
     if _is_empty(like):
         empty = np.zeros(_stored(like).shape, _stored(like).dtype)
-        is_placed = isinstance(like, jax.ShapeDtypeStruct) or transfer.is_placed(like)
-        found = transfer.reshard(empty, like.sharding if is_placed else None)
+        found = transfer.reshard(empty, _place_of(like))
     if isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         return shards.typed(found if isinstance(found, jax.Array) else jnp.asarray(found), like)
     return np.asarray(found) if isinstance(like, np.ndarray) else type(like)(found)

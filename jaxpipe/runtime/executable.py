@@ -47,8 +47,9 @@ class Executable:
             return self.lowered.compile()
         slots = compilation.input_slots, compilation.output_slots
         agreement.check_program(compilation.name, self.lowered, compilation.stages.mesh, slots)  # type: ignore[arg-type]
-        with hosts.together():  # A collective gives up on a process that is still compiling.
-            return self.lowered.compile()
+        # A collective gives up on a process that is still compiling.
+        with hosts.together(), hosts.compiling_alike() as options:
+            return self.lowered.compile(options)
 
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         """`leaves` where the step wants them. Those already there are returned as they are."""

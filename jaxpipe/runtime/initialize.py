@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.rewrite import prune
-from jaxpipe.runtime import transfer
+from jaxpipe.runtime import hosts, transfer
 
 
 def initialize(program: Program, shardings: Sequence[NamedSharding]) -> list[jax.Array]:
@@ -31,5 +31,6 @@ def initialize(program: Program, shardings: Sequence[NamedSharding]) -> list[jax
     return [leaves[i] for i in range(len(shardings))]
 
 
+@hosts.compiling_alike()
 def _run(program: Program, shardings: Sequence[NamedSharding]) -> list[Any]:
     return jax.jit(partial(evaluate, program), out_shardings=list(shardings))()

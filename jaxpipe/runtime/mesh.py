@@ -72,7 +72,7 @@ def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    across = []  # The first axes go across slices.
+    across: list[int] = []  # The first axes go across slices.
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
     within = [size // part for size, part in zip(shape, across, strict=True)]

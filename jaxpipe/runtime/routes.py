@@ -10,6 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -54,7 +55,7 @@ class Route:
         self._target = target
         self._before, self._after = source.shard_shape(shape), target.shard_shape(shape)
         self._cell = tuple(map(math.gcd, self._before, self._after))
-        devices = sorted(source.device_set | target.device_set, key=lambda device: device.id)
+        devices: list[Any] = sorted(source.device_set | target.device_set, key=attrgetter("id"))
         cells = [list(_cells(each, shape, self._cell, devices)) for each in (source, target)]
         _refuse_disagreement(shape, dtype, ([device.id for device in devices], cells))
         self._rounds = _rounds(_hops(cells[0], cells[1], devices))

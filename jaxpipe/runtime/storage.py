@@ -8,7 +8,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxpipe.arguments import KeyPath
+from jaxpipe.arguments import KeyPath, Structure
 
 Key = tuple[str, ...]
 
@@ -51,6 +51,7 @@ class Reader:
         self._handler = _handler(ocp.type_handlers.ArrayHandler(), multiprocessing_options=alone)
         self._path = epath.Path(path)
         described = self._handler.metadata(self._path).tree
+        self._structure: Structure
         leaves, self._structure = jax.tree.flatten_with_path(described)
         self.leaves = {key_of(path): leaf for path, leaf in leaves}
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxpipe.arguments import named_leaves
+from jaxpipe.arguments import Structure, named_leaves
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.ir.layout import Layout, ways
+from jaxpipe.ir.layout import Axes, Layout, ways
 from jaxpipe.runtime import hosts, routes, shards
 from jaxpipe.sharding.specs import spec_axes
 
@@ -30,6 +30,7 @@ def reshard(tree: Any, sharding: Any) -> Any:
         where it is. Given a `Mesh`, a leaf that doesn't span it yet is split over as many of its
         axes as divide the leaf's shape, and replicated over the others.
     """
+    structure: Structure
     leaves, structure = jax.tree.flatten(tree)
     try:
         spelled_out = jax.tree.broadcast(sharding, tree, is_leaf=lambda x: x is None)
@@ -101,7 +102,7 @@ def refuse_deleted(named: Sequence[tuple[str, Any]]) -> None:
 
 def spread(leaf: Any, mesh: Mesh) -> Sharding:
     """A sharding over all of `mesh` that keeps what splits `leaf` now, and splits it further."""
-    shape, dims = np.shape(leaf), [()] * np.ndim(leaf)
+    shape, dims = np.shape(leaf), list[Axes]([()] * np.ndim(leaf))
     own = getattr(leaf, "sharding", None)
     if isinstance(own, NamedSharding):
         if own.mesh == mesh:
@@ -130,7 +131,7 @@ def _target(name: str, leaf: Any, asked: Any) -> Sharding:
         )
     try:
         asked.shard_shape(np.shape(leaf))
-    except (ValueError, IndexError):
+    except (ValueError, IndexError, AssertionError):
         raise JaxpipeError(
             f"{name} has shape {np.shape(leaf)}, which {asked} doesn't divide. Give it another "
             "sharding in a tree of them, or pass the Mesh."
@@ -138,6 +139,7 @@ def _target(name: str, leaf: Any, asked: Any) -> Sharding:
     return asked
 
 
+@hosts.compiling_alike()
 def _put_across_hosts(leaf: Any, target: Sharding) -> jax.Array:
     like, data = jax.typeof(leaf), shards.raw(leaf)
     if not is_placed(leaf):

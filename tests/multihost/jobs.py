@@ -272,9 +272,7 @@ def resumed():
 
 if __name__ == "__main__":
     job, address, processes, process = sys.argv[1:]
-    faulthandler.dump_traceback_later(
-        int(os.environ.get("T", 195)), exit=True
-    )  # Even if the test is killed.
+    faulthandler.dump_traceback_later(TIME_LIMIT - 5, exit=True)  # Even if the test is killed.
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.distributed.initialize(
         address,

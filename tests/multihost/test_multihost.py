@@ -69,8 +69,9 @@ def test_a_run_killed_during_a_save_resumes_bit_for_bit(killed, resumed):
 
 
 def test_a_restart_hits_the_compilation_cache(killed, resumed):
+    """JAX gives each CPU process its own cache key, and writes only the first one's entry."""
     assert not killed[0]["cache_hit"]
-    assert [process["cache_hit"] for process in resumed] == [True, True]
+    assert resumed[0]["cache_hit"]
 
 
 def test_when_one_process_dies_the_other_fails_in_bounded_time(killed, resumed):
