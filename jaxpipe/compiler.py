@@ -19,6 +19,7 @@ from jaxpipe.pipeline.graph import Origin
 from jaxpipe.pipeline.invariants import hoist
 from jaxpipe.pipeline.overlay import Slot, find_slots, overlay
 from jaxpipe.pipeline.placement import place
+from jaxpipe.pipeline.products import orient_products
 from jaxpipe.pipeline.scheduling import schedule
 from jaxpipe.pipeline.ticks import lower_loops
 from jaxpipe.runtime.mesh import Stages
@@ -136,6 +137,7 @@ def _run_passes(
     program, output_slots = overlay(program, input_slots, outputs, inherited, axis, stages.count)
     done("overlay", program, jobs=True)
     program = done("combine", combine(program))
+    program = orient_products(program) if stages.platform == "cpu" else program
     done("lower", lower_loops(program, axis, stages.platform))
     slots = input_slots, output_slots
     return Compilation(

@@ -12,6 +12,9 @@ CACHE_CAN_HANG_CPUS = jax.__version_info__ >= (0, 11)
 Seen on 0.12.1. CPU processes each have their own cache key, and only the first writes.
 """
 
+CPU_READS_TRANSPOSED = jax.__version_info__ >= (0, 12)
+"""Whether a CPU multiplies by a transposed matrix at full speed, without copying it."""
+
 
 def unclose(jaxpr: Any) -> tuple[Any, Sequence[Any], Sequence[Any]]:
     """A jaxpr, closed or not, as (jaxpr, the variables of its constants, their values)."""

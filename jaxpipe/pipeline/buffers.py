@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.pipeline.stash import job_of
 from jaxpipe.schedules import Job, Table
@@ -44,6 +46,23 @@ class Place(NamedTuple):
     pool: Pool
     offset: int
     rows: int
+
+    def has_layers(self, stack: Value) -> bool:
+        """Whether each layer of `stack`, which lies here, can be addressed by itself."""
+        in_rows = (stack.size // stack.shape[0]) % math.prod(self.pool.row) == 0
+        return stack.shape == self.pool.row or in_rows
+
+    def block(
+        self, start: Any, shape: tuple[int, ...], layer: Any = None
+    ) -> tuple[list[Any], tuple[int, ...]]:
+        """The first index and the shape of what lies here, or of its `layer` of that `shape`."""
+        row, first, zero = self.pool.row, start + np.int32(self.offset), np.int32(0)
+        if layer is None:
+            return [first, *[zero] * len(row)], (self.rows, *row)
+        if self.rows == 1 and row and row[1:] == shape:
+            return [first, layer, *[zero] * len(shape)], (1, 1, *shape)
+        rows = math.prod(shape) // math.prod(row)
+        return [first + layer * rows, *[zero] * len(row)], (rows, *row)
 
 
 class Wire(NamedTuple):

@@ -1,13 +1,14 @@
 """Everything that the tick loop needs to know, worked out before any of it is traced."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpipe.ir.program import Op
+from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir.program import Op, Value
 from jaxpipe.pipeline.buffers import (
     Buffers,
     Lane,
@@ -21,7 +22,7 @@ from jaxpipe.pipeline.buffers import (
     pool_for,
 )
 from jaxpipe.pipeline.reductions import SUMS
-from jaxpipe.pipeline.routines import Routine, find_routines, total_ranks
+from jaxpipe.pipeline.routines import Added, Routine, Stored, find_routines, total_ranks
 from jaxpipe.schedules import Table
 
 _WORTH_FLATTENING = 1.25
@@ -44,6 +45,8 @@ class Machine:
       arrivals: For each trip, `[tick, rank]` is the inbox slot for what arrives before that tick.
       departures: For each trip, whether any rank sends something in each tick.
       pooled: The totals that lie flattened in a pool, because ranks' shapes differ.
+      streamed: For each routine, the stacks that its scans read or write in a stash or a total, a
+        layer at a time, so that the job holds no copy of them.
     """
 
     table: Table
@@ -53,6 +56,7 @@ class Machine:
     arrivals: Mapping[Trip, np.ndarray]
     departures: Mapping[Trip, np.ndarray]
     pooled: Mapping[int, Place]
+    streamed: Mapping[Routine, Mapping[Value, Stored | Added]]
 
     @property
     def pool_rows(self) -> dict[Pool, int]:
@@ -70,9 +74,9 @@ def build_machine(loop: Op, platform: str) -> Machine:
     buffers = allocate(loop.body, table, lane)
     routines = find_routines(loop, buffers)
     jobs = _job_table(table, routines, buffers)
-    return Machine(
-        table, routines, buffers, jobs, *_trips(table, buffers), _pool_totals(loop, lane)
-    )
+    pooled = _pool_totals(loop, lane)
+    streamed = {routine: _streamed(routine, loop.params["kinds"], pooled) for routine in routines}
+    return Machine(table, routines, buffers, jobs, *_trips(table, buffers), pooled, streamed)
 
 
 def _job_table(table: Table, routines: Sequence[Routine], buffers: Buffers) -> np.ndarray:
@@ -122,3 +126,30 @@ def _pool_totals(loop: Op, lane: Lane) -> dict[int, Place]:
     pools = {pool for pool, _ in ends}
     flat = sum(p.row_bytes * max(n for (q, _), n in ends.items() if q == p) for p in pools)
     return places if sum(loop.outputs[i].nbytes for i in sums) > _WORTH_FLATTENING * flat else {}
+
+
+def _streamed(
+    routine: Routine, kinds: Sequence[str], pooled: Mapping[int, Place]
+) -> dict[Value, Stored | Added]:
+    program, uses = routine.program, Counter(routine.program.outputs)
+    ends = dict(
+        zip((*program.inputs, *program.outputs), (*routine.sources, *routine.sinks), strict=True)
+    )
+    stacks: dict[Value, Any] = {}
+    for scan in (op for op in program.ops if op.name == "scan"):
+        stacks |= {v: ends[v] for v in scan_parts(scan, scan.inputs)[2] if v in program.inputs}
+        for value in scan.outputs[scan.params["carries"] :]:
+            readers = program.consumers[value]
+            if not readers and uses[value] == 1:
+                stacks[value] = ends[value]
+            elif [op.name for op in readers] == ["result"] and not uses[value]:
+                stacks[value] = ends[readers[0].outputs[0]]
+
+    def has_layers(value: Value, end: Any) -> bool:
+        if isinstance(end, Added):
+            place = pooled.get(end.number)
+            return kinds[end.number] in SUMS and (place is None or place.has_layers(value))
+        in_stash = isinstance(end, Stored) and not isinstance(end.place.pool.use, Wire)
+        return in_stash and end.place.has_layers(value)
+
+    return {value: end for value, end in stacks.items() if value.size and has_layers(value, end)}

@@ -41,13 +41,16 @@ class Added(NamedTuple):
     number: int
 
 
+Sink = Stored | Sent | Added
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
     """A job's code. `columns` says, for each task that runs it, what each column locates."""
 
     program: Program
     sources: tuple[Operand | Stored, ...]
-    sinks: tuple[Stored | Sent | Added, ...]
+    sinks: tuple[Sink, ...]
     columns: dict[Task, Sequence[tuple[Bundle, Pool | None]]] = field(default_factory=dict)
 
     @property
@@ -76,7 +79,7 @@ def find_routines(loop: Op, buffers: Buffers) -> list[Routine]:
             operands.get(value) or _stored(value, held[value, task[1]], buffers.places, columns)
             for value in inputs
         )
-        results: list[tuple[Value, Stored | Sent | Added]] = [
+        results: list[tuple[Value, Sink]] = [
             (op.outputs[0], totals[op.outputs[0]]) for op in jobs[task] if op.name == "result"
         ]
         for bundle in written[task]:

@@ -5,7 +5,6 @@ and urgent hand-offs follow. Every job has a guard of its own that carries only 
 one switch over all state would make XLA copy the stashes. No hand-off is under such a guard.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,16 +16,14 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.ir.evaluate import evaluate
-from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.trace import LOOP
 from jaxpipe.pipeline import reductions
-from jaxpipe.pipeline.buffers import Place, Pool, Wire
+from jaxpipe.pipeline.access import Access, State, index, key_of, load
+from jaxpipe.pipeline.buffers import Pool, Wire
 from jaxpipe.pipeline.machine import Machine, Trip, build_machine
-from jaxpipe.pipeline.routines import Added, Operand, Routine, Sent, Stored
+from jaxpipe.pipeline.routines import Routine
 from jaxpipe.sharding.lowering import permute
-
-State = dict[Hashable, Any]
-"""A stash or an inbox by its pool, a total by its number, a payload by its trip and pool."""
 
 _JOB_NAMES = {"F": "forward", "B": "backward", "W": "weight_gradient"}
 
@@ -80,7 +77,7 @@ class _TickLoop:
             state = dict(zip(start, carried, strict=True))
             for phase in range(period):
                 jobs, slots, departs = jax.tree.map(lambda row, i=phase: row[i], rows)
-                job, slots = jax.tree.map(lambda row: _index(row, rank), (jobs, slots))
+                job, slots = jax.tree.map(lambda row: index(row, rank), (jobs, slots))
                 self.tick(state, phase, job, slots, departs)
             return [state[key] for key in start], None
 
@@ -155,55 +152,21 @@ class _TickLoop:
         state |= {(("arrived", trip), pool): x for pool, x in zip(pools, payload, strict=True)}
 
     def guarded(self, state: State, routine: Routine, due: Any, job: Any) -> None:
-        keys = list(dict.fromkeys(map(self.key, routine.sinks)))
+        keys = list(dict.fromkeys(key_of(sink, self.machine) for sink in routine.sinks))
 
         def run(job: Any, written: list[Any]) -> list[Any]:
             mine = state | dict(zip(keys, written, strict=True))
             chunks = "_".join(str(chunk) for _, chunk in sorted(routine.columns))
             with jax.named_scope(f"{_JOB_NAMES[routine.kind]}_chunk_{chunks}"):
-                each = zip(routine.sources, routine.program.inputs, strict=True)
-                inputs = [self.read(mine, source, value, job) for source, value in each]
-                for sink, x in zip(routine.sinks, evaluate(routine.program, *inputs), strict=True):
-                    mine[self.key(sink)] = self.write(mine, sink, x, job)
+                Access(self.loop, self.coefficients, self.args, job).run(routine, mine)
             return [mine[key] for key in keys]
 
         guard = _by_while if self.loop.params["platform"] in ("gpu", "cuda", "rocm") else _by_cond
         state.update(zip(keys, guard(due, run, job, [state[key] for key in keys]), strict=True))
 
-    def key(self, sink: Stored | Sent | Added) -> Hashable:
-        if isinstance(sink, Added):
-            place = self.machine.pooled.get(sink.number)
-            return place.pool if place else sink.number
-        return ("outbox", sink.place.pool) if isinstance(sink, Sent) else sink.place.pool
-
-    def read(self, state: State, source: Operand | Stored, value: Value, job: Any) -> Any:
-        if isinstance(source, Operand):
-            x = self.args[source.number]
-            return x if source.number < self.loop.params["whole"] else _index(x, job[1])
-        place, slot = source.place, job[2 + source.column]
-        if isinstance(place.pool.use, Wire):
-            return _load(_index(state[place.pool], slot), place, 0, value)
-        return _load(state[place.pool], place, slot, value)
-
-    def write(self, state: State, sink: Stored | Sent | Added, x: Any, job: Any) -> Any:
-        buffer = state[self.key(sink)]
-        if not isinstance(sink, Added):
-            start = job[2 + sink.column] if isinstance(sink, Stored) else 0
-            return _store(buffer, sink.place, start, x)
-        update = partial(reductions.update, self.loop.params["kinds"][sink.number])
-        if place := self.machine.pooled.get(sink.number):
-            sofar = lax.dynamic_slice_in_dim(buffer, place.offset, place.rows)
-            total = update(sofar, _as_rows(x, place), job[1], self.coefficients)
-            return lax.dynamic_update_slice_in_dim(buffer, total, place.offset, 0)
-        return update(buffer, x, job[1], self.coefficients)
-
     def total(self, state: State, number: int) -> Any:
-        place = self.machine.pooled.get(number)
-        return (
-            _load(state[place.pool], place, 0, self.loop.outputs[number])
-            if place
-            else state[number]
-        )
+        place, shape = self.machine.pooled.get(number), self.loop.outputs[number].shape
+        return load(state[place.pool], place, 0, shape) if place else state[number]
 
 
 def _by_cond(due: Any, run: Callable[..., Any], job: Any, written: list[Any]) -> list[Any]:
@@ -224,25 +187,3 @@ def _by_while(due: Any, run: Callable[..., Any], job: Any, written: list[Any]) -
 def _uninitialized(shape: tuple[int, ...], dtype: Any) -> Any:
     is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     return jnp.zeros(shape, dtype) if is_key else lax.empty(shape, dtype)
-
-
-def _index(x: Any, i: Any) -> Any:
-    return lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
-
-
-def _as_rows(x: Any, place: Place) -> Any:
-    shape = place.rows, *place.pool.row
-    if spare := math.prod(shape) - jnp.size(x):
-        x = jnp.pad(jnp.ravel(x), (0, spare))
-    return lax.reshape(x, shape)
-
-
-def _store(buffer: Any, place: Place, start: Any, x: Any) -> Any:
-    rows, first = _as_rows(x, place), start + place.offset
-    return lax.dynamic_update_slice_in_dim(buffer, rows, first, 0, allow_negative_indices=False)
-
-
-def _load(buffer: Any, place: Place, start: Any, value: Value) -> Any:
-    first = start + place.offset
-    rows = lax.dynamic_slice_in_dim(buffer, first, place.rows, allow_negative_indices=False)
-    return (rows if rows.size == value.size else rows.ravel()[: value.size]).reshape(value.shape)

@@ -5,7 +5,7 @@ else needs. Counting every value would overstate memory several times.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from itertools import accumulate
 
 from jaxpipe.compiler import Compilation
@@ -138,13 +138,27 @@ def _pipeline_scratch(loop: Op, machine: Machine) -> int:
     payloads = sum(n * pool.row_bytes * wires[pool.use] for pool, n in buffers.rows.items())
     jobs = [0]
     for routine in machine.routines:
+        streamed = machine.streamed[routine]
         loaded = [
             value
             for value, source in zip(routine.program.inputs, routine.sources, strict=True)
             if not isinstance(source, Operand) or source.number >= loop.params["whole"]
+            if value not in streamed
         ]
-        jobs.append(_iteration(routine.program, loaded, routine.program.outputs))
+        program = _without(routine.program, streamed.keys() - set(routine.program.inputs))
+        jobs.append(_iteration(program, loaded, program.outputs))
     return totals + payloads + buffers.nbytes + max(jobs)
+
+
+def _without(program: Program, gone: Set[Value]) -> Program:
+    """`program`, making neither the values `gone` nor the results that they stand for."""
+    ops = [
+        op.rewired(op.inputs, [value for value in op.outputs if value not in gone], op.tag)
+        for op in program.ops
+        if gone.isdisjoint(op.inputs)
+    ]
+    made = {value for op in ops for value in op.outputs}
+    return Program(program.inputs, tuple(ops), tuple(v for v in program.outputs if v in made))
 
 
 def _iteration(body: Program, loaded: Sequence[Value], stored: Sequence[Value]) -> int:
