@@ -12,11 +12,13 @@ import pytest
 from helpers import (
     assert_close,
     bytes_per_device,
+    check_gradient,
     collectives,
     emitted,
     lm_loss,
     mlp,
     mlp_loss,
+    normal,
     regression,
     stacked,
     tokens,
@@ -26,12 +28,27 @@ from helpers import (
 from jax import lax
 
 import jaxpipe as jp
+from jaxpipe import compiler
+from jaxpipe.ir.loop import loops
 from jaxpipe.ir.program import Role, Value
 from jaxpipe.ir.trace import LOOP, from_jaxpr
 from jaxpipe.ir.verify import BrokenProgram, check_guards, verify
 from jaxpipe.pipeline import ticks
+from jaxpipe.pipeline.routines import Added, Stored
 
 ADAM = optax.adamw(1e-2)
+
+
+@pytest.fixture
+def emit_for(monkeypatch):
+    """Makes steps use another platform's form of the loop: its guards, pools and hand-offs."""
+
+    def use(platform):
+        monkeypatch.setattr(
+            compiler, "lower_loops", lambda *args: ticks.lower_loops(*args[:2], platform)
+        )
+
+    return use
 
 
 def training(loss_fn, params, batch, microbatches, ranks=2, **options):
@@ -171,7 +188,9 @@ def test_init_builds_each_leaf_where_it_will_live(stack):
 
 
 @pytest.mark.parametrize("schedule", ["eager_1f1b", "interleaved", "zb_v"])
-def test_a_hand_off_with_slack_doesnt_depend_on_the_job_beside_it(schedule):
+@pytest.mark.parametrize("platform", ["tpu", "cpu"])
+def test_a_hand_off_with_slack_travels_beside_a_job_unless_it_blocks(schedule, platform, emit_for):
+    emit_for(platform)
     step, args = training(mlp_loss, mlp([8] * 5), regression(8), 8, schedule=schedule)
     [loop] = [eqn for eqn, _ in emitted(step, *args) if eqn.primitive.name == "scan"]
     body = from_jaxpr(loop.params["jaxpr"], final=True)
@@ -189,13 +208,34 @@ def test_a_hand_off_with_slack_doesnt_depend_on_the_job_beside_it(schedule):
         any(not waits(x, job) and not waits(job, x) for job in having("dot_general"))
         for x in having("ppermute")
     ]
-    assert any(free) if schedule == "zb_v" else free == [True, True]
+    if platform == "cpu":
+        assert not any(free)
+    else:
+        assert any(free) if schedule == "zb_v" else free == [True, True]
 
 
-def test_the_while_guard_of_gpus_gives_the_same(monkeypatch):
-    monkeypatch.setattr(ticks, "_by_cond", ticks._by_while)
-    fn, args = jp.value_and_grad(mlp_loss, microbatches=4), (mlp([8] * 5), regression(4))
-    assert_close(jp.parallelize(jp.make_mesh(pipe=2), schedule="zb_v")(fn)(*args), fn(*args))
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@pytest.mark.parametrize("schedule", ["interleaved", "zb_v"])
+def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emit_for):
+    """Ranks differ, so pools are flattened, and the stack's layers fill whole rows of them."""
+
+    def loss_fn(params, batch):
+        x = jnp.tanh(batch["x"] @ params["first"])
+        x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["stack"])
+        return mlp_loss(params["rest"], batch | {"x": jp.boundary(x)})
+
+    emit_for(platform)
+    params = {"first": normal(0, 8, 64), "stack": normal(1, 3, 64, 64, scale=0.1)}
+    params["rest"] = mlp([64, 300, 50, 8])
+    mesh, batch = jp.make_mesh(pipe=2), regression(128)
+    step, _ = check_gradient(loss_fn, mesh, params, batch, schedule=schedule)
+    [loop] = loops(step._executable((params, batch), {})[0].compilation.program)
+    machine = loop.params["machine"]
+    assert machine.pooled
+    assert {type(end) for ends in machine.streamed.values() for end in ends.values()} == {
+        Added,
+        Stored,
+    }
 
 
 @pytest.mark.parametrize(("guard", "hangs"), [("rank", True), ("input", True), ("agreed", False)])

@@ -18,7 +18,7 @@ from jaxpipe.pipeline.machine import Machine
 from jaxpipe.pipeline.routines import Added, Operand, Routine, Sent, Sink, Stored
 
 State = dict[Hashable, Any]
-"""A stash or an inbox by its pool, a total by its number, a payload by its trip and pool."""
+"""A stash or an inbox by its pool, a total by its number, a payload by "outbox" and its pool."""
 
 
 def key_of(sink: Sink, machine: Machine) -> Hashable:

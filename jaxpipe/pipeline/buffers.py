@@ -1,8 +1,8 @@
 """Where values wait between the job that makes them and the jobs that read them.
 
 All ranks run one program, so each allocates every buffer in it. Ranks and chunks therefore share
-buffers, and each job is told its rows by a table. No job both reads and writes one stash, and an
-inbox is written before any job of its tick. That is what lets XLA update them in place.
+buffers, and each job is told its rows by a table. No job both reads and writes one stash, and no
+job writes an inbox. That is what lets XLA update them in place.
 """
 
 import heapq

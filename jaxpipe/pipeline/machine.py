@@ -29,7 +29,7 @@ _WORTH_FLATTENING = 1.25
 
 
 class Trip(NamedTuple):
-    """A wire's payload on its way. A `late` one leaves a tick after it is made, beside a job."""
+    """A wire's payload on its way. It leaves a tick after it is made; a `late` one beside a job."""
 
     wire: Wire
     late: bool
@@ -42,11 +42,12 @@ class Machine:
     Attributes:
       jobs: `[tick, rank]` holds the number of a routine or -1, the micro-batch, and the
         routine's columns.
-      arrivals: For each trip, `[tick, rank]` is the inbox slot for what arrives before that tick.
+      arrivals: For each trip, `[tick, rank]` is the inbox slot for what is sent in that tick.
       departures: For each trip, whether any rank sends something in each tick.
       pooled: The totals that lie flattened in a pool, because ranks' shapes differ.
       streamed: For each routine, the stacks that its scans read or write in a stash or a total, a
         layer at a time, so that the job holds no copy of them.
+      overlaps: Whether a hand-off can travel while a job runs. On a CPU it blocks its thread.
     """
 
     table: Table
@@ -57,6 +58,11 @@ class Machine:
     departures: Mapping[Trip, np.ndarray]
     pooled: Mapping[int, Place]
     streamed: Mapping[Routine, Mapping[Value, Stored | Added]]
+    overlaps: bool
+
+    def is_guarded(self, trip: Trip) -> bool:
+        """Whether it is skipped when it carries nothing. A guard keeps it from overlapping."""
+        return not (self.overlaps and trip.late)
 
     @property
     def pool_rows(self) -> dict[Pool, int]:
@@ -76,7 +82,8 @@ def build_machine(loop: Op, platform: str) -> Machine:
     jobs = _job_table(table, routines, buffers)
     pooled = _pool_totals(loop, lane)
     streamed = {routine: _streamed(routine, loop.params["kinds"], pooled) for routine in routines}
-    return Machine(table, routines, buffers, jobs, *_trips(table, buffers), pooled, streamed)
+    trips = _trips(table, buffers)
+    return Machine(table, routines, buffers, jobs, *trips, pooled, streamed, platform != "cpu")
 
 
 def _job_table(table: Table, routines: Sequence[Routine], buffers: Buffers) -> np.ndarray:
@@ -103,13 +110,12 @@ def _trips(table: Table, buffers: Buffers) -> tuple[dict[Trip, np.ndarray], dict
         assert isinstance(wire, Wire)
         for microbatch, slot in enumerate(slots):
             written, first_read, _ = lifetime(bundle, microbatch, ticks)
-            tick = arrival(written, first_read)
-            trip = Trip(wire, late=tick > written + 1)
+            trip = Trip(wire, late=arrival(written, first_read) > written + 1)
             if trip not in arrivals:
                 arrivals[trip] = np.full(shape, buffers.inboxes[wire] - 1, np.int32)
-            arrivals[trip][tick, bundle.rank] = slot
-            departures[trip][tick - 1] = True
-    return dict(sorted(arrivals.items())), dict(departures)
+            arrivals[trip][written + 1, bundle.rank] = slot
+            departures[trip][written + 1] = True
+    return dict(sorted(arrivals.items())), dict(sorted(departures.items()))
 
 
 def _pool_totals(loop: Op, lane: Lane) -> dict[int, Place]:

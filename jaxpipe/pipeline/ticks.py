@@ -1,11 +1,12 @@
 """The tick loop: a `scan` over a schedule's table, in which each rank runs its own jobs.
 
-In a tick, what has arrived goes into the inboxes, late hand-offs set off, each rank runs its job,
-and urgent hand-offs follow. Every job has a guard of its own that carries only what it writes:
-one switch over all state would make XLA copy the stashes. No hand-off is under such a guard.
+In a tick, the last tick's results set off, urgent ones go into the inboxes, each rank runs its job,
+and late ones, which have travelled beside it, go in after it. Every job has a guard of its own that
+carries only what it writes: one switch over all state would make XLA copy the stashes. No hand-off
+is under such a guard.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,9 @@ from jaxpipe.pipeline.routines import Routine
 from jaxpipe.sharding.lowering import permute
 
 _JOB_NAMES = {"F": "forward", "B": "backward", "W": "weight_gradient"}
+
+_DONE = "done"
+"""The key of a count that every job adds to. What reads it can't be moved ahead of the job."""
 
 
 def lower_loops(program: Program, pipe_axis: str | None, platform: str) -> Program:
@@ -66,15 +70,11 @@ class _TickLoop:
         def by_iteration(table: Any) -> Any:
             return table.reshape(-1, period, *table.shape[1:])
 
-        tables = (
-            machine.jobs,
-            list(machine.arrivals.values()),
-            [machine.departures[trip] for trip in machine.arrivals],
-        )
+        tables = machine.jobs, list(machine.arrivals.values()), list(machine.departures.values())
         start = self.start()
 
         def iteration(carried: list[Any], rows: Any) -> tuple[list[Any], None]:
-            state = dict(zip(start, carried, strict=True))
+            state = dict(zip(start, carried, strict=True)) | {_DONE: np.int32(0)}
             for phase in range(period):
                 jobs, slots, departs = jax.tree.map(lambda row, i=phase: row[i], rows)
                 job, slots = jax.tree.map(lambda row: index(row, rank), (jobs, slots))
@@ -91,10 +91,7 @@ class _TickLoop:
         for pool, rows in buffers.rows.items():
             slots = (buffers.inboxes[pool.use],) if isinstance(pool.use, Wire) else ()
             state[pool] = _uninitialized((*slots, rows, *pool.row), pool.dtype)
-        for trip in self.machine.arrivals:
-            state |= self.payload(("arrived", trip), trip.wire)
-            if trip.late and trip.wire.phase == self.machine.table.period - 1:
-                state |= self.payload("outbox", trip.wire)
+        state |= self.empty_outboxes(self.machine.table.period - 1)
         for pool, rows in self.machine.pool_rows.items():
             state[pool] = jnp.zeros((rows, *pool.row), pool.dtype)
         for number, total in enumerate(self.loop.outputs):
@@ -105,60 +102,66 @@ class _TickLoop:
     def pools(self, wire: Wire) -> list[Pool]:
         return [pool for pool in self.machine.buffers.rows if pool.use == wire]
 
-    def payload(self, name: Hashable, wire: Wire) -> State:
-        rows = self.machine.buffers.rows
-        return {(name, p): jnp.zeros((rows[p], *p.row), p.dtype) for p in self.pools(wire)}
+    def empty_outboxes(self, phase: int) -> State:
+        buffers = self.machine.buffers
+        pools = [p for wire in buffers.inboxes if wire.phase == phase for p in self.pools(wire)]
+        return {("outbox", p): jnp.zeros((buffers.rows[p], *p.row), p.dtype) for p in pools}
 
     def tick(self, state: State, phase: int, job: Any, slots: Any, departs: Any) -> None:
         machine, period = self.machine, self.machine.table.period
-        trips = list(zip(machine.arrivals, slots, departs, strict=True))
-        for trip, slot, _ in trips:
-            if (trip.wire.phase + 1 + trip.late) % period == phase:
-                for pool in self.pools(trip.wire):
-                    arrived = state[("arrived", trip), pool]
-                    state[pool] = lax.dynamic_update_index_in_dim(state[pool], arrived, slot, 0)
-        for trip, _, due in trips:
-            if trip.late and (trip.wire.phase + 1) % period == phase:
-                self.hand_off(state, trip, due)
+        arriving = [
+            (trip, slot, self.hand_off(state, trip, due))
+            for trip, slot, due in zip(machine.arrivals, slots, departs, strict=True)
+            if (trip.wire.phase + 1) % period == phase
+        ]
 
-        for wire in machine.buffers.inboxes:
-            if wire.phase == phase:
-                state |= self.payload("outbox", wire)
+        def in_turn(x: Any) -> Any:
+            return jnp.minimum(x, x + state[_DONE])  # It is `x`, but XLA can't know that.
+
+        def deliver(late: bool) -> None:
+            for trip, slot, payload in (each for each in arriving if each[0].late == late):
+                for pool, x in zip(self.pools(trip.wire), payload, strict=True):
+                    state[pool] = lax.dynamic_update_index_in_dim(state[pool], x, in_turn(slot), 0)
+
+        deliver(late=False)
+        job = in_turn(job)
+        state |= self.empty_outboxes(phase)
         for number, routine in enumerate(machine.routines):
             if "FBW".index(routine.kind) % period == phase:
                 self.guarded(state, routine, job[0] == number, job)
+        deliver(late=True)
 
-        for trip, _, due in trips:
-            if not trip.late and trip.wire.phase == phase:
-                self.hand_off(state, trip, due)
-
-    def hand_off(self, state: State, trip: Trip, due: Any) -> None:
-        """`due` is the same on every rank, so it may guard a `ppermute`."""
-        ranks, shift, pools = self.machine.table.ranks, trip.wire.shift, self.pools(trip.wire)
+    def hand_off(self, state: State, trip: Trip, due: Any) -> list[Any]:
+        """What arrives. `due` is the same on every rank, so it may guard a `ppermute`."""
+        ranks, shift = self.machine.table.ranks, trip.wire.shift
         senders = {bundle.rank for bundle in self.machine.buffers.slots if bundle.use == trip.wire}
         pairs = [((rank - shift) % ranks, rank) for rank in sorted(senders)]
-        payload = [state["outbox", pool] for pool in pools]
+        payload = [state["outbox", pool] for pool in self.pools(trip.wire)]
 
-        def send(payload: list[Any]) -> list[Any]:
+        def send() -> list[Any]:
             with jax.named_scope("hand_off"):
                 return [permute(x, self.loop.params["axis"], pairs) for x in payload]
 
-        # On an accelerator a guard would keep a late hand-off from overlapping the job.
-        overlaps = trip.late and self.loop.params["platform"] != "cpu"
-        if shift and (overlaps or self.machine.table.period == 2):
-            payload = send(payload)
-        elif shift:
-            payload = lax.cond(due, send, lambda same: same, payload)
-        state |= {(("arrived", trip), pool): x for pool, x in zip(pools, payload, strict=True)}
+        if not shift:
+            return payload
+        if not self.machine.is_guarded(trip):
+            return send()
+        if self.machine.overlaps:
+            return lax.cond(due, send, lambda: payload)
+        # One that blocks must stand between the same jobs on every rank, or ranks take turns.
+        done = state[_DONE]
+        arrived, state[_DONE] = lax.cond(due, lambda: (send(), done + 1), lambda: (payload, done))
+        return arrived
 
     def guarded(self, state: State, routine: Routine, due: Any, job: Any) -> None:
-        keys = list(dict.fromkeys(key_of(sink, self.machine) for sink in routine.sinks))
+        keys = [_DONE, *dict.fromkeys(key_of(sink, self.machine) for sink in routine.sinks)]
 
         def run(job: Any, written: list[Any]) -> list[Any]:
             mine = state | dict(zip(keys, written, strict=True))
             chunks = "_".join(str(chunk) for _, chunk in sorted(routine.columns))
             with jax.named_scope(f"{_JOB_NAMES[routine.kind]}_chunk_{chunks}"):
                 Access(self.loop, self.coefficients, self.args, job).run(routine, mine)
+            mine[_DONE] += 1
             return [mine[key] for key in keys]
 
         guard = _by_while if self.loop.params["platform"] in ("gpu", "cuda", "rocm") else _by_cond

@@ -133,8 +133,7 @@ def _hand_offs(loop: Op, ranks: int, messenger: Messenger) -> Iterator[Collectiv
     for trip, departs in machine.departures.items():
         if not trip.wire.shift:
             continue
-        guarded = table.period == 1 and not (trip.late and loop.params["platform"] != "cpu")
-        count = int(departs.sum()) if guarded else len(table.ticks) // table.period
+        count = int(departs.sum()) if machine.is_guarded(trip) else len(table.ticks) // table.period
         context = _Context("hand-off", (count,) * ranks)
         for pool in (pool for pool in buffers.rows if pool.use == trip.wire):
             [message] = messenger.traced(send, [Value((buffers.rows[pool], *pool.row), pool.dtype)])
