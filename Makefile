@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint examples bench check-tpu check-gpu
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

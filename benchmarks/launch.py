@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 LOOPBACK = "127.0.0.1"
 ROOT = Path(__file__).parents[1]
@@ -45,7 +46,7 @@ def launch(arguments: Sequence[str], cluster: Cluster, seconds: float) -> None:
             command, cwd=ROOT, env=environment, preexec_fn=pin if cluster.devices else None
         )
 
-    port, children = _free_port(), []
+    port, children = free_port(), []
     try:
         for process in range(cluster.processes):
             children.append(start(process, port))
@@ -56,8 +57,8 @@ def launch(arguments: Sequence[str], cluster: Cluster, seconds: float) -> None:
             child.wait()
 
 
-def join(process: int, processes: int, port: int) -> None:
-    """Connects a launched process to the others."""
+def join(process: int, processes: int, port: int, **options: Any) -> None:
+    """Connects a launched process to the others. `options` go to `jax.distributed.initialize`."""
     import jax
     from jaxlib import _jax
 
@@ -74,6 +75,7 @@ def join(process: int, processes: int, port: int) -> None:
         num_processes=processes,
         process_id=process,
         cluster_detection_method="deactivate",
+        **options,
     )
 
 
@@ -88,7 +90,7 @@ def _one_thread(devices: int) -> dict[str, str]:
     }
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return probe.getsockname()[1]

@@ -44,8 +44,8 @@ class Cluster:
 _V5P_MEMORY, _H100_MEMORY = 95 * 2**30, 79 * 2**30
 
 SMALL = {
-    "tpu": Cluster("v5p", "2x2x2", (2, 2, 2), _V5P_MEMORY),
-    "gpu": Cluster("H100", "1x1x8", (2, 2, 2), _H100_MEMORY),
+    "tpu": Cluster("v5p", "2x2x4", (4, 2, 2), _V5P_MEMORY),
+    "gpu": Cluster("H100", "1x2x8", (4, 2, 2), _H100_MEMORY),
 }
 FULL = {
     "tpu": Cluster("v5p", "4x4x4", (4, 4, 4), _V5P_MEMORY),

@@ -80,7 +80,7 @@ class Llama:
         return jnp.mean(jax.nn.logsumexp(logits, -1) - right)
 
 
-SMALL = Llama(4, 512, 1024, heads=4, kv_heads=2, vocabulary=1024, length=512, block=256)
+SMALL = Llama(8, 512, 1024, heads=4, kv_heads=2, vocabulary=1024, length=512, block=256)
 
 
 def _narrow(x: jax.Array) -> jax.Array:

@@ -2,7 +2,6 @@
 
 import random
 import re
-from pathlib import Path
 
 import pytest
 
@@ -123,8 +122,3 @@ def test_activations_live_until_the_last_backward_job():
 def test_bad_costs_are_refused(backward):
     with pytest.raises(JaxpipeError, match=r"Costs\.backward"):
         Costs((1, 1), backward, (1, 1))
-
-
-def test_the_manual_page_runs():
-    page = (Path(__file__).parents[1] / "docs" / "schedules.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

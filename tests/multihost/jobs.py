@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import manual
 import numpy as np
 import optax
 import pytest
@@ -21,6 +22,7 @@ from jax.sharding import PartitionSpec as P
 from launcher import TIME_LIMIT, report
 
 import jaxpipe as jp
+from benchmarks.launch import join
 
 HEARTBEAT_SECONDS = 10
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
@@ -270,16 +272,14 @@ def resumed():
     losses(step, state, range(6, 1000))
 
 
+def pages():
+    jax.distributed.initialize = lambda: None  # Done below, on loopback.
+    report("loss", float(manual.run("docs/multihost.md")["loss"]))
+    report("kept", manual.run("docs/checkpoints.md")["manager"].all_steps())
+
+
 if __name__ == "__main__":
-    job, address, processes, process = sys.argv[1:]
+    job, *numbers = sys.argv[1:]
     faulthandler.dump_traceback_later(TIME_LIMIT - 5, exit=True)  # Even if the test is killed.
-    jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    jax.distributed.initialize(
-        address,
-        int(processes),
-        int(process),
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-        heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-    )
+    join(*map(int, numbers), heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
     globals()[job]()

@@ -2,12 +2,13 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from benchmarks.launch import free_port
 
 HERE = Path(__file__).parent
 TIME_LIMIT = 200
@@ -27,9 +28,7 @@ class Process:
 
 def launch(job, folder, processes, devices, first_seed=1):
     """Each process has `devices` devices and its own hash seed."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    port = free_port()
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")} | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(devices),
@@ -39,7 +38,7 @@ def launch(job, folder, processes, devices, first_seed=1):
     children, ended = [], {}
     try:
         for i, log in enumerate(logs):
-            command = [sys.executable, HERE / "jobs.py", job, address, str(processes), str(i)]
+            command = [sys.executable, HERE / "jobs.py", job, str(i), str(processes), str(port)]
             own = environment | {"PYTHONHASHSEED": str(first_seed + i)}
             with log.open("w") as output:
                 children.append(

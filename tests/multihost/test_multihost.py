@@ -80,3 +80,9 @@ def test_when_one_process_dies_the_other_fails_in_bounded_time(killed, resumed):
         assert dead.code == -signal.SIGKILL, dead.log
         assert survivor.code != 0
         assert survivor.ended - dead.ended < 2 * jobs.HEARTBEAT_SECONDS + 10
+
+
+def test_the_manuals_pages_run_in_two_processes(folder):
+    first, second = launch("pages", folder, processes=2, devices=2)
+    assert first["loss"] == second["loss"] > 0
+    assert first["kept"] == second["kept"] == [4, 6]
