@@ -38,12 +38,13 @@ def main() -> None:
     parser.add_argument("platform", choices=clusters.SMALL)
     parser.add_argument("--full", action="store_true", help="8B parameters, beside jax.grad")
     parser.add_argument("--schedule", default="interleaved")
+    parser.add_argument("--no-flags", action="store_true", help="compile with XLA's defaults")
     parser.add_argument("--hlo", type=Path, help="save jaxpipe's compiled program here")
     options = parser.parse_args()
 
     cluster = (clusters.FULL if options.full else clusters.SMALL)[options.platform]
     model, microbatches = (llama.Llama(), 32) if options.full else (llama.SMALL, 8)
-    mesh = cluster.mesh()
+    mesh, flags = cluster.mesh(), {} if options.no_flags else cluster.flags
     params = jax.eval_shape(model.init)
     tokens = jax.ShapeDtypeStruct((microbatches * mesh.shape["data"], model.length), jnp.int32)
     batch = {"x": tokens, "y": tokens}
@@ -56,7 +57,7 @@ def main() -> None:
         model.loss, microbatches, mesh, in_specs=specs, schedule=options.schedule
     )
     args = params, jax.eval_shape(OPTIMIZER.init, params), batch
-    ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args))
+    ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args), flags)
     if options.hlo:
         options.hlo.write_text(ours.as_text())
     verdicts = {
@@ -69,15 +70,17 @@ def main() -> None:
 
     if options.full:
         lower = partial(lower_grad_pipeline, model, microbatches, mesh, batch)
-        theirs = compile_and_report("jax.grad pipeline", lower)
+        theirs = compile_and_report("jax.grad pipeline", lower, flags)
         mine, other = (c.memory_analysis().temp_size_in_bytes for c in (ours, theirs))
         print(f"Temporary memory against the jax.grad pipeline: {mine / other:.2f} (aim: 0.5)")
     sys.exit(not all(verdicts.values()))
 
 
-def compile_and_report(name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+def compile_and_report(
+    name: str, lower: Callable[[], jax.stages.Lowered], flags: Any
+) -> jax.stages.Compiled:
     start = time.perf_counter()
-    compiled = lower().compile()
+    compiled = lower().compile(flags)
     memory = compiled.memory_analysis()
     print(
         f"{name}: {memory.argument_size_in_bytes / GIB:.2f} GiB of arguments, "

@@ -30,6 +30,16 @@ class Cluster:
     shape: tuple[int, int, int]
     memory: int
 
+    @property
+    def flags(self) -> dict[str, bool | int]:
+        """The XLA flags that the manual recommends."""
+        if self.chip != "H100":
+            return {}
+        return {
+            "xla_gpu_enable_latency_hiding_scheduler": True,
+            "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+        }
+
     def mesh(self) -> jax.sharding.Mesh:
         if self.chip == "H100":
             description = Path(__file__).with_name("h100.txtpb").read_text()

@@ -80,7 +80,8 @@ class Llama:
         return jnp.mean(jax.nn.logsumexp(logits, -1) - right)
 
 
-SMALL = Llama(8, 512, 1024, heads=4, kv_heads=2, vocabulary=1024, length=512, block=256)
+SMALL = Llama(8, 512, 1024, heads=4, kv_heads=2, vocabulary=1024, length=768, block=256)
+"""No weight has a dimension of `length`, so no activation can be taken for its accumulator."""
 
 
 def _narrow(x: jax.Array) -> jax.Array:

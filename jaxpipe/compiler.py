@@ -129,7 +129,7 @@ def _run_passes(
     targets = homes.targets(wanted, successors, inputs, axis)
     program, outputs, unruled = partition(program, inputs, targets, hints, sizes, axis)
     done("partition", program, jobs=True, sizes=sizes)
-    warn_of_idle_axes(program, stages)
+    warn_of_idle_axes(program, given, options)
 
     seats = [(homes.seats.get(i), leaf.argument in donated) for i, leaf in enumerate(traced.leaves)]
     input_slots = find_slots(program.inputs, inputs, seats)

@@ -14,7 +14,7 @@ from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.ir.trace import LOOP
 from jaxpipe.options import Options
-from jaxpipe.runtime.mesh import Stages
+from jaxpipe.sharding.propagate import pinned
 from jaxpipe.sharding.specs import Rules, annotated, resolve
 from jaxpipe.sharding.ties import stacked_operands
 from jaxpipe.tracing import Call, Leaf, Traced
@@ -54,16 +54,18 @@ def asked_of_inputs(
 
 
 def asked_of_outputs(traced: Traced, options: Options) -> list[Layout | None]:
-    result = traced.result_tree.unflatten([value.struct for value in traced.program.outputs])
+    """Each result's layout by its spec; else the one that the step pins it to."""
+    program, sizes = traced.program, options.stages.sizes
+    result = traced.result_tree.unflatten([value.struct for value in program.outputs])
     specs, matched = options.out_specs, set[re.Pattern[str]]()
     by_position = type(specs) in (tuple, list) and type(result) in (tuple, list)
     if by_position and len(specs) == len(result):
         parts = [(spec, result[i], f"result[{i}]") for i, spec in enumerate(specs)]
     else:
         parts = [(specs, result, "result")]
-    layouts = [x for part in parts for x in resolve(*part, options.stages.sizes, matched)]
+    layouts = [x for part in parts for x in resolve(*part, sizes, matched)]
     _warn_of_unmatched(specs, matched, "out_specs")
-    return layouts
+    return [x or pinned(program, v, sizes) for x, v in zip(layouts, program.outputs, strict=True)]
 
 
 def _warn_of_unmatched(specs: Any, matched: set[re.Pattern[str]], option: str) -> None:
@@ -100,8 +102,12 @@ def batch_inputs(
     return [v for v, leaf in zip(program.inputs, leaves, strict=True) if leaf.argument == best]
 
 
-def warn_of_idle_axes(program: Program, stages: Stages) -> None:
-    """`program` is partitioned."""
+def warn_of_idle_axes(program: Program, given: Sequence[Layout | None], options: Options) -> None:
+    """`program` is partitioned. One that only follows state, such as an EMA, has no axis to use."""
+    stages, arrays = options.stages, zip(given, program.inputs, strict=True)
+    follows = all(layout or not value.ndim for layout, value in arrays)
+    if follows and options.in_specs is None and not loops.loops(program):
+        return
     values = [*program.inputs, *(value for op in program.walk() for value in op.outputs)]
     layouts = {value.layout for value in values if value.layout}
     used = {axis for layout in layouts for axis in layout.sharded}

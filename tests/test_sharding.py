@@ -366,6 +366,12 @@ def test_constraints_are_honoured_shared_and_cancelled():
     assert kinds(step, normal(0, 4, 4))["all_to_all", ("data",)] == 1
 
 
+def test_a_pinned_result_keeps_its_layout_even_if_it_looks_like_state():
+    mesh, x = jp.make_mesh(data=2), normal(0, 4, 4)
+    _, y = check(lambda x: jp.shard(2 * x, P(None, "data")), mesh, x, in_specs=(P("data"),))
+    assert y.sharding.spec == P(None, "data")
+
+
 def test_a_microbatch_that_cant_be_split_evenly_is_replicated():
     args, mesh = (mlp([8] * 3), regression(6)), jp.make_mesh(pipe=2, data=2)
     check_gradient(mlp_loss, mesh, *args, microbatches=2, in_specs=(None, P("data")))

@@ -207,6 +207,15 @@ def _pins(
                 yield op.outputs[0], _constraint(op, sizes, barred)
 
 
+def pinned(program: Program, value: Value, sizes: Sizes) -> Layout | None:
+    """The layout of `value`, if it comes straight from a constraint on all of its dimensions."""
+    op = program.producers.get(value)
+    if op is None or op.name != "sharding_constraint":
+        return None
+    dims, stated = _constraint(op, sizes, None)
+    return Layout(dims) if len(stated) == value.ndim else None
+
+
 def _constraint(op: Op, sizes: Sizes, barred: str | None) -> tuple[Dims, Collection[int]]:
     spec, shape = op.params["spec"], op.outputs[0].shape
     try:
