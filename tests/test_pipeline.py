@@ -236,3 +236,14 @@ def test_a_schedule_of_ones_own():
     mesh, args = jp.make_mesh(pipe=2), (mlp([8] * 3), regression(3))
     _, (_, grads) = check_gradient(mlp_loss, mesh, *args, microbatches=3, schedule=schedule)
     assert [rank_of(layer["w"], mesh) for layer in grads] == [1, 0]
+
+
+def test_a_linear_loss_leaves_each_weight_on_its_rank():
+    mesh, params = jp.make_mesh(pipe=2), [normal(i, 8, 8) for i in range(2)]
+
+    def fn(params, x):
+        loss_fn = jp.value_and_grad(lambda p, x: jnp.sum(jnp.tanh(x @ p[0]) @ p[1]), microbatches=2)
+        return loss_fn(params, x)[1]
+
+    _, grads = check(fn, mesh, params, normal(2, 4, 8))
+    assert [rank_of(grad, mesh) for grad in grads] == [0, 1]

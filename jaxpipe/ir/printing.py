@@ -44,7 +44,10 @@ def _parameters(op: Op) -> str:
         text = " ".join(str(value).split())
         return text if len(text) <= _LONGEST_PARAMETER else "..."
 
-    shown = [f"{key}={short(value)}" for key, value in op.params.items() if value is not None]
+    # A split op shows the parameters of the whole one, and a collective shows its axes.
+    params = op.params["whole"].params if "local" in op.params else op.params
+    params = {"axes": params["move"].axes} if "move" in params else params
+    shown = [f"{key}={short(value)}" for key, value in params.items() if value is not None]
     return f"[{' '.join(shown)}]" if shown else ""
 
 

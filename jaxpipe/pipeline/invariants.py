@@ -79,7 +79,7 @@ def hoist(program: Program) -> Program:
 def _hoist(builder: Builder, loop: Op) -> Sequence[Value]:
     whole = loops.whole_inputs(loop)
     body = _free_of_barriers(loop.body, whole)
-    chosen = worth_moving(body.ops, whole, ())
+    chosen = worth_moving(_within_chunks(body), whole, ())
     outside = loops.operands(loop)
     for op in ancestors(body.ops, (), also=chosen):
         copies = builder.copy(op, [outside[value] for value in op.inputs])
@@ -87,6 +87,19 @@ def _hoist(builder: Builder, loop: Op) -> Sequence[Value]:
     moved = [*whole, *(value for op in body.ops if op in chosen for value in op.outputs)]
     body = prune(body.with_ops([op for op in body.ops if op not in chosen]))
     return builder.add(loops.with_whole_inputs(loop, body, {v: outside[v] for v in moved}))
+
+
+def _within_chunks(body: Program) -> list[Op]:
+    """The ops whose results only their own chunk reads.
+
+    A linear loss has a constant cotangent. Moved out, it would tie two ranks' weights together.
+    """
+    readers = body.consumers
+    return [
+        op
+        for op in body.ops
+        if all(other.tag.chunk == op.tag.chunk for v in op.outputs for other in readers[v])
+    ]
 
 
 def _free_of_barriers(body: Program, whole: Sequence[Value]) -> Program:

@@ -28,6 +28,7 @@ def thin_stashes(body: Program, whole: Sequence[Value], roles: Collection[Role])
     """Makes each job with one of `roles` read as few bytes from other jobs as it can."""
     same = invariant(body.ops, whole)
     body = _thin_scans(body, roles, same)
+    constants = invariant(body.ops, ())
     producers = dict(body.producers)
     jobs: dict[tuple[str, int], list[Op]] = defaultdict(list)
     for op in body.ops:
@@ -38,7 +39,7 @@ def thin_stashes(body: Program, whole: Sequence[Value], roles: Collection[Role])
     for key in sorted(jobs, key=lambda key: ("FBW".index(key[0]), key[1] * (key[0] == "F" or -1))):
         job = jobs[key]
         if job[0].tag.role in roles:
-            job = _thin_job(job, key, producers, same, order)
+            job = _thin_job(job, key, producers, same, constants, order)
         ops += job
     return prune(body.with_ops(ops))
 
@@ -48,6 +49,7 @@ def _thin_job(
     key: tuple[str, int],
     producers: dict[Value, Op],
     same: Collection[Value],
+    constants: Collection[Value],
     order: dict[Op, int],
 ) -> list[Op]:
     def made_from(value: Value) -> Sequence[Value] | None:
@@ -55,8 +57,9 @@ def _thin_job(
         if op is None:
             return ()
         # Another chunk's weights are on another rank, so only its constants can be remade here.
-        mine = op.tag.chunk == key[1]
-        return op.inputs if value in same or (mine and op.name in _CHEAP) else None
+        if op.tag.chunk != key[1]:
+            return op.inputs if value in constants else None
+        return op.inputs if value in same or op.name in _CHEAP else None
 
     def price(value: Value) -> float:
         op = producers.get(value)

@@ -33,7 +33,7 @@ def _lines(section: Section) -> Iterator[str]:
 def as_html(sections: Sequence[Section], picture: str) -> str:
     """`picture` is markup, which goes under the heading."""
     heading, *rest = map(_html, sections)
-    return f"<div>{heading}{picture}{''.join(rest)}</div>"
+    return f"<div>{heading}<div style='overflow-x:auto'>{picture}</div>{''.join(rest)}</div>"
 
 
 def _html(section: Section) -> str:

@@ -29,7 +29,7 @@ def as_svg(plan: Figures, spans: Sequence[Span]) -> str:
     height, title = bottom + 28, escape(_title(plan))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {height}" '
-        f'width="{_WIDTH}" height="{height}" style="max-width:100%;height:auto" role="img" '
+        f'width="{_WIDTH}" height="{height}" role="img" '
         f'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{_INK}">',
         f"<title>{title}</title>",
         f'<text x="{_LEFT}" y="19" font-weight="bold">{title}</text>',
