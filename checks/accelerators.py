@@ -11,6 +11,7 @@ import math
 import re
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -37,22 +38,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m checks.accelerators", description=__doc__)
     parser.add_argument("platform", choices=clusters.SMALL)
     parser.add_argument("--full", action="store_true", help="8B parameters, beside jax.grad")
+    parser.add_argument("--models", nargs="+", choices=llama.SMALL, default=llama.SMALL)
     parser.add_argument("--schedule", default="interleaved")
     parser.add_argument("--no-flags", action="store_true", help="compile with XLA's defaults")
     parser.add_argument("--hlo", type=Path, help="save jaxpipe's compiled program here")
     options = parser.parse_args()
 
     cluster = (clusters.FULL if options.full else clusters.SMALL)[options.platform]
-    model, microbatches = (llama.Llama(), 32) if options.full else (llama.SMALL, 8)
     mesh, flags = cluster.mesh(), {} if options.no_flags else cluster.flags
-    params = jax.eval_shape(model.init)
+    print(f"{mesh.size} x {cluster.chip}, {dict(mesh.shape)}, jax {jax.__version__}")
+    passed = report({"the search finds the copies in a badly guarded loop": finds_bad_copies(mesh)})
+    for model in [llama.Llama()] if options.full else map(llama.SMALL.get, options.models):
+        passed &= check(model, cluster.memory, mesh, flags, options)
+    sys.exit(not passed)
+
+
+def check(
+    model: llama.Llama, memory: int, mesh: Mesh, flags: Any, options: argparse.Namespace
+) -> bool:
+    params, microbatches = jax.eval_shape(model.init), 32 if options.full else 8
     tokens = jax.ShapeDtypeStruct((microbatches * mesh.shape["data"], model.length), jnp.int32)
     batch = {"x": tokens, "y": tokens}
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
-    print(f"{count:,} parameters on {mesh.size} x {cluster.chip}, {dict(mesh.shape)}")
-    print(f"{microbatches} micro-batches of {model.length:,} tokens, jax {jax.__version__}")
+    print(f"\n{count:,} parameters, {microbatches} micro-batches of {model.length:,} tokens")
 
-    specs = jp.rules(llama.SPECS), None, P("data")
+    specs = jp.rules(model.specs), None, P("data")
     step = contenders.decorated(
         model.loss, microbatches, mesh, in_specs=specs, schedule=options.schedule
     )
@@ -60,20 +70,20 @@ def main() -> None:
     ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args), flags)
     if options.hlo:
         options.hlo.write_text(ours.as_text())
-    verdicts = {
-        f"it fits in {cluster.memory / GIB:.0f} GiB": total_bytes(ours) <= cluster.memory,
-        **inspect(Module(ours.as_text()), stashes_and_accumulators(step, args)),
-        "the same search finds the copies in a badly guarded loop": finds_bad_copies(mesh),
-    }
-    for claim, holds in verdicts.items():
-        print(f"{'ok' if holds else 'FAILED':7} {claim}", flush=True)
-
+    fits = {f"it fits in {memory / GIB:.0f} GiB": total_bytes(ours) <= memory}
+    passed = report(fits | inspect(Module(ours.as_text()), stashes_and_accumulators(step, args)))
     if options.full:
         lower = partial(lower_grad_pipeline, model, microbatches, mesh, batch)
         theirs = compile_and_report("jax.grad pipeline", lower, flags)
         mine, other = (c.memory_analysis().temp_size_in_bytes for c in (ours, theirs))
         print(f"Temporary memory against the jax.grad pipeline: {mine / other:.2f} (aim: 0.5)")
-    sys.exit(not all(verdicts.values()))
+    return passed
+
+
+def report(verdicts: dict[str, bool]) -> bool:
+    for claim, holds in verdicts.items():
+        print(f"{'ok' if holds else 'FAILED':7} {claim}", flush=True)
+    return all(verdicts.values())
 
 
 def compile_and_report(
@@ -109,8 +119,8 @@ def stashes_and_accumulators(step: jp.Step, args: Any) -> set[Array]:
 def inspect(module: Module, buffers: set[Array]) -> dict[str, bool]:
     ticks = loop.find_loop(module)
     copies, hand_offs = loop.copies(module, ticks, buffers), list(loop.hand_offs(module, ticks))
-    for copy in copies:
-        print(f"{copy.name} copies {copy.arrays[0]}")
+    for array, count in Counter(copy.arrays[0] for copy in copies).items():
+        print(f"{count} copies of {array}")
     beside = sum(hand_off.beside_job for hand_off in hand_offs)
     print(f"{beside} of {len(hand_offs)} hand-offs have a job between their start and their end")
     return {
@@ -151,7 +161,12 @@ class Pinned(llama.Llama):
     """With the constraints on activations that XLA's partitioner needs."""
 
     def embed(self, params: Any, tokens: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(super().embed(params, tokens), P(None, "data"))
+        # XLA aborts if the lookup itself has to move the data axis.
+        tokens = lax.with_sharding_constraint(tokens, P(None, "data"))
+        x = lax.with_sharding_constraint(
+            super().embed(params, tokens), P(None, "data", None, "model")
+        )
+        return lax.with_sharding_constraint(x, P(None, "data"))
 
     def layer(self, p: Any, x: jax.Array) -> jax.Array:
         return lax.with_sharding_constraint(super().layer(p, x), P("data"))
@@ -165,7 +180,7 @@ def lower_grad_pipeline(
 ) -> jax.stages.Lowered:
     def sharding(path: Any, leaf: Any) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        spec = next((spec for rule, spec in llama.SPECS.items() if re.search(rule, name)), P(None))
+        spec = next((spec for rule, spec in model.specs.items() if re.search(rule, name)), P(None))
         own = spec if "layers" in name else spec[1:]
         return NamedSharding(mesh, P("pipe", *own) if leaf.ndim else P())
 

@@ -1,6 +1,6 @@
 """A Llama that computes in bfloat16 from float32 weights, with Megatron's tensor parallelism."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -8,12 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.models import normalize, run_layers
-
-SPECS = {
-    r"\b(q|k|v|gate|up|head|embed)$": P(None, "model"),
-    r"\b(out|down)$": P("model", None),
-}
+from benchmarks.models import normalize, run_layers, stack
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,16 @@ class Llama:
     vocabulary: int = 128256
     length: int = 8192
     block: int = 1024
+    stacked: bool = False
+
+    @property
+    def specs(self) -> dict[str, P]:
+        layers = (None,) * self.stacked
+        return {
+            r"\b(head|embed)$": P(None, "model"),
+            r"\b(q|k|v|gate|up)$": P(*layers, None, "model"),
+            r"\b(out|down)$": P(*layers, "model", None),
+        }
 
     def init(self) -> dict[str, Any]:
         """Zeros: only their shapes are used."""
@@ -35,9 +40,10 @@ class Llama:
         layer = {"norm1": (width,), "q": (width, width), "k": (width, kv), "v": (width, kv)}
         layer |= {"out": (width, width), "norm2": (width,), "down": (self.hidden, width)}
         layer |= {"gate": (width, self.hidden), "up": (width, self.hidden)}
+        layers = [{k: jnp.zeros(v) for k, v in layer.items()} for _ in range(self.layers)]
         return {
             "embed": jnp.zeros((self.vocabulary, width)),
-            "layers": [{k: jnp.zeros(v) for k, v in layer.items()} for _ in range(self.layers)],
+            "layers": stack(layers) if self.stacked else layers,
             "norm": jnp.zeros(width),
             "head": jnp.zeros((width, self.vocabulary)),
         }
@@ -80,8 +86,14 @@ class Llama:
         return jnp.mean(jax.nn.logsumexp(logits, -1) - right)
 
 
-SMALL = Llama(8, 512, 1024, heads=4, kv_heads=2, vocabulary=1024, length=768, block=256)
-"""No weight has a dimension of `length`, so no activation can be taken for its accumulator."""
+# No weight has a dimension of `length`, so no activation can be taken for an accumulator.
+_SMALL = Llama(8, 512, 1024, heads=4, kv_heads=2, vocabulary=1024, length=768, block=256)
+SMALL = {
+    "alike": _SMALL,
+    "unlike": replace(_SMALL, vocabulary=8192),
+    "stacked": replace(_SMALL, layers=16, vocabulary=16384, stacked=True),
+}
+"""Each gives the loop other buffers: in their own shapes, flattened, and streamed by scans."""
 
 
 def _narrow(x: jax.Array) -> jax.Array:

@@ -217,7 +217,7 @@ def test_a_hand_off_with_slack_travels_beside_a_job_unless_it_blocks(schedule, p
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("schedule", ["interleaved", "zb_v"])
 def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emit_for):
-    """Ranks differ, so pools are flattened, and the stack's layers fill whole rows of them."""
+    """Ranks differ, so pools are flattened, and the stack's layers fill whole tiles of them."""
 
     def loss_fn(params, batch):
         x = jnp.tanh(batch["x"] @ params["first"])
@@ -225,8 +225,8 @@ def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emi
         return mlp_loss(params["rest"], batch | {"x": jp.boundary(x)})
 
     emit_for(platform)
-    params = {"first": normal(0, 8, 64), "stack": normal(1, 3, 64, 64, scale=0.1)}
-    params["rest"] = mlp([64, 300, 50, 8])
+    params = {"first": normal(0, 8, 256), "stack": normal(1, 3, 256, 256, scale=0.05)}
+    params["rest"] = mlp([256, 700, 128, 8])
     mesh, batch = jp.make_mesh(pipe=2), regression(128)
     step, _ = check_gradient(loss_fn, mesh, params, batch, schedule=schedule)
     [loop] = loops(step._executable((params, batch), {})[0].compilation.program)
@@ -236,6 +236,23 @@ def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emi
         Added,
         Stored,
     }
+
+
+def test_a_pool_of_more_entries_than_an_index_can_count():
+    shapes = [(2**15, 2**17), (2**17, 2**14), (2**14, 2**18), (2**18, 8)]
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    x = jax.ShapeDtypeStruct((2**17, 2**15), "float32")
+
+    def loss_fn(params, x):
+        return jnp.sum(jnp.sin(jnp.sin(jnp.sin(x @ params[0]) @ params[1]) @ params[2]) @ params[3])
+
+    step = jp.parallelize(jp.make_mesh(pipe=2), schedule="gpipe")(
+        jp.value_and_grad(loss_fn, microbatches=4)
+    )
+    [loop] = loops(step._executable((params, x), {})[0].compilation.program)
+    machine = loop.params["machine"]
+    assert machine.pooled and machine.jobs.min() == -1
+    assert max({**machine.buffers.rows, **machine.pool_rows}.values()) < 2**31
 
 
 @pytest.mark.parametrize(("guard", "hangs"), [("rank", True), ("input", True), ("agreed", False)])

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxpipe.ir.evaluate import evaluate, run_op, scan_parts
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.pipeline import reductions
-from jaxpipe.pipeline.buffers import Place, Wire
+from jaxpipe.pipeline.buffers import TILE, Place, Wire
 from jaxpipe.pipeline.machine import Machine
 from jaxpipe.pipeline.routines import Added, Operand, Routine, Sent, Sink, Stored
 
@@ -117,7 +119,8 @@ class Access:
             return reductions.update(kind, total, x, self.row[1], self.coefficients)
 
         if place := self.machine.pooled.get(sink.number):
-            first, block = _as_block(x, place, 0, layer)
+            # Zero, but XLA can't know that. A GPU copies the pool around a slice at a fixed place.
+            first, block = _as_block(x, place, jnp.minimum(self.row[1], 0), layer)
         elif layer is None:
             return added(buffer, x)
         else:
@@ -132,7 +135,9 @@ def index(x: Any, i: Any) -> Any:
 
 def load(buffer: Any, place: Place, start: Any, shape: tuple[int, ...], layer: Any = None) -> Any:
     """The array of `shape` at `place`, or that `layer` of the stack there."""
-    block, size = _slice(buffer, *place.block(start, shape, layer)), math.prod(shape)
+    block, size = _in_order(_slice(buffer, *place.block(start, shape, layer))), math.prod(shape)
+    if grid := place.tiles(shape):
+        return block.reshape(*grid, *TILE).swapaxes(1, 2).reshape(shape)
     return (block if block.size == size else block.ravel()[:size]).reshape(shape)
 
 
@@ -147,6 +152,14 @@ def _slice(buffer: Any, first: Sequence[Any], shape: Sequence[int]) -> Any:
 
 def _as_block(x: Any, place: Place, start: Any, layer: Any) -> tuple[Sequence[Any], Any]:
     first, shape = place.block(start, jnp.shape(x), layer)
-    if spare := math.prod(shape) - jnp.size(x):
+    if grid := place.tiles(jnp.shape(x)):
+        x = lax.reshape(x, (grid[0], TILE[0], grid[1], TILE[1])).swapaxes(1, 2)
+    elif spare := math.prod(shape) - jnp.size(x):
         x = jnp.pad(jnp.ravel(x), (0, spare))
-    return first, lax.reshape(x, shape)
+    return first, _in_order(lax.reshape(x, shape))
+
+
+def _in_order(block: Any) -> Any:
+    """Left to choose, a TPU lays a pool of tiles out differently for each job, and copies it."""
+    is_tiles = block.shape[1:] == TILE and not jnp.issubdtype(block.dtype, jax.dtypes.prng_key)
+    return with_layout_constraint(block, Layout((0, 1, 2))) if is_tiles else block

@@ -25,6 +25,9 @@ Task = tuple[Any, int]
 Lane = tuple[int, ...] | None
 """The shape of a row in a buffer of flattened values. None keeps values in their own shapes."""
 
+TILE = 8, 128
+"""How a TPU's memory holds a matrix. Flattening one in that order moves nothing."""
+
 _WORTH_FLATTENING = 1.15
 
 
@@ -50,7 +53,14 @@ class Place(NamedTuple):
     def has_layers(self, stack: Value) -> bool:
         """Whether each layer of `stack`, which lies here, can be addressed by itself."""
         in_rows = (stack.size // stack.shape[0]) % math.prod(self.pool.row) == 0
-        return stack.shape == self.pool.row or in_rows
+        mixed = stack.ndim == 2 and self.tiles(stack.shape)
+        return stack.shape == self.pool.row or (in_rows and not mixed)
+
+    def tiles(self, shape: tuple[int, ...]) -> tuple[int, int] | None:
+        """The grid of tiles that an array of `shape` lies here as, if it doesn't lie row by row."""
+        if self.pool.row != TILE or len(shape) < 2 or shape[-2] % TILE[0] or shape[-1] % TILE[1]:
+            return None
+        return math.prod(shape[:-1]) // TILE[0], shape[-1] // TILE[1]
 
     def block(
         self, start: Any, shape: tuple[int, ...], layer: Any = None

@@ -10,6 +10,7 @@ import numpy as np
 from jaxpipe.ir.evaluate import scan_parts
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.pipeline.buffers import (
+    TILE,
     Buffers,
     Lane,
     Place,
@@ -26,6 +27,7 @@ from jaxpipe.pipeline.routines import Added, Routine, Stored, find_routines, tot
 from jaxpipe.schedules import Table
 
 _WORTH_FLATTENING = 1.25
+_LINE: Lane = (1024,)
 
 
 class Trip(NamedTuple):
@@ -75,12 +77,15 @@ class Machine:
 
 def build_machine(loop: Op, platform: str) -> Machine:
     table: Table = loop.params["table"]
-    # An accelerator's memory is tiled, and rows of one tile can be addressed without a shuffle.
-    lane = () if platform == "cpu" else (8, 128)
-    buffers = allocate(loop.body, table, lane)
+    # Indices have 32 bits, so only small pools can have rows of one entry.
+    lanes: dict[str, list[Lane]] = {"cpu": [(), _LINE], "tpu": [TILE]}
+    for lane in lanes.get(platform, [_LINE]):
+        buffers, pooled = allocate(loop.body, table, lane), _pool_totals(loop, lane)
+        ends = [*buffers.rows.values(), *(place.offset + place.rows for place in pooled.values())]
+        if max(ends, default=0) < 2**31:
+            break
     routines = find_routines(loop, buffers)
     jobs = _job_table(table, routines, buffers)
-    pooled = _pool_totals(loop, lane)
     streamed = {routine: _streamed(routine, loop.params["kinds"], pooled) for routine in routines}
     trips = _trips(table, buffers)
     return Machine(table, routines, buffers, jobs, *trips, pooled, streamed, platform != "cpu")
