@@ -32,6 +32,7 @@ from checks import llama, loop
 from jaxpipe.pipeline.buffers import Wire
 
 GIB = 2**30
+STREAM = P("data", None, "model")
 
 
 def main() -> None:
@@ -158,21 +159,23 @@ def finds_bad_copies(mesh: Mesh) -> bool:
 
 
 class Pinned(llama.Llama):
-    """With the constraints on activations that XLA's partitioner needs."""
+    """With the constraints on activations that XLA's partitioner needs.
 
-    def embed(self, params: Any, tokens: jax.Array) -> jax.Array:
-        # XLA aborts if the lookup itself has to move the data axis.
-        tokens = lax.with_sharding_constraint(tokens, P(None, "data"))
-        x = lax.with_sharding_constraint(
-            super().embed(params, tokens), P(None, "data", None, "model")
-        )
-        return lax.with_sharding_constraint(x, P(None, "data"))
+    The stream between layers is split over the model axis, as jaxpipe infers it, which shrinks
+    what each layer saves. The lookup is left to the caller: inside a partly manual `shard_map`,
+    it makes XLA abort.
+    """
+
+    def embed(self, params: Any, x: jax.Array) -> jax.Array:
+        return lax.with_sharding_constraint(x, P(None, *STREAM))
 
     def layer(self, p: Any, x: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(super().layer(p, x), P("data"))
+        x = lax.with_sharding_constraint(x, STREAM)
+        return lax.with_sharding_constraint(super().layer(p, x), STREAM)
 
     def head(self, params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
-        return super().head(params, *lax.with_sharding_constraint((x, labels), P("data")))
+        x, labels = lax.with_sharding_constraint((x, labels), (STREAM, P("data")))
+        return super().head(params, x, labels)
 
 
 def lower_grad_pipeline(
@@ -187,7 +190,11 @@ def lower_grad_pipeline(
     params = jax.eval_shape(lambda: peers.by_rank(model.init(), mesh.shape["pipe"]))
     state = params, jax.eval_shape(OPTIMIZER.init, params)
     shardings = jax.tree.map_with_path(sharding, state)
-    loss = peers.scan_pipeline(Pinned(**vars(model)), mesh, microbatches, remat=True)
+    pipeline = peers.scan_pipeline(Pinned(**vars(model)), mesh, microbatches, remat=True)
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return pipeline(params, batch | {"x": model.embed(params, batch["x"])})
+
     step = jax.jit(
         train_step(jax.value_and_grad(loss)),
         in_shardings=(*shardings, NamedSharding(mesh, P("data"))),
