@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxpipe.arguments import argnums
 from jaxpipe.feedback import find_successors
+from jaxpipe.ir.cpu import adapt_to_cpus
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import prune
@@ -19,7 +20,6 @@ from jaxpipe.pipeline.graph import Origin
 from jaxpipe.pipeline.invariants import hoist
 from jaxpipe.pipeline.overlay import Slot, find_slots, overlay
 from jaxpipe.pipeline.placement import place
-from jaxpipe.pipeline.products import orient_products
 from jaxpipe.pipeline.scheduling import schedule
 from jaxpipe.pipeline.ticks import lower_loops
 from jaxpipe.runtime.mesh import Stages
@@ -137,7 +137,7 @@ def _run_passes(
     program, output_slots = overlay(program, input_slots, outputs, inherited, axis, stages.count)
     done("overlay", program, jobs=True)
     program = done("combine", combine(program))
-    program = orient_products(program) if stages.platform == "cpu" else program
+    program = adapt_to_cpus(program) if stages.platform == "cpu" else program
     done("lower", lower_loops(program, axis, stages.platform))
     slots = input_slots, output_slots
     return Compilation(

@@ -423,3 +423,12 @@ def test_each_likely_mistake_gets_one_warning():
         step, _ = check(fn, jp.make_mesh(data=2), *args, in_specs=(P("data"),))
         assert not collectives(step, *args)
         assert any(eqn.primitive is primitive for eqn, _ in emitted(step, *args))
+
+
+def test_a_gradient_has_its_weights_layout_when_the_stream_is_split_by_width():
+    specs = jp.rules({"(q|k|v|up|embed|head)$": P(None, "model"), "(out|down)$": P("model")})
+    params, fn = transformer(2, width=12, vocabulary=20), train_step(lm_loss, SGD, 2)
+    args = params, SGD.init(params), tokens(2, length=5)
+    step, _ = check(fn, jp.make_mesh(model=2), *args, in_specs=(specs, None, None))
+    gathered = [x.shape for name, _, x in collectives(step, *args) if name == "all_gather"]
+    assert set(gathered) == {(1, 5, 6)}

@@ -12,6 +12,9 @@ CACHE_CAN_HANG_CPUS = jax.__version_info__ >= (0, 11)
 Seen on 0.12.1. CPU processes each have their own cache key, and only the first writes.
 """
 
+CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 12)
+"""Whether a CPU merges ops across an `optimization_barrier`, undoing a checkpoint or FSDP."""
+
 CPU_READS_TRANSPOSED = jax.__version_info__ >= (0, 12)
 """Whether a CPU multiplies by a transposed matrix at full speed, without copying it."""
 

@@ -83,6 +83,8 @@ def propagate(program: Program, wishes: Wishes, sizes: Sizes) -> Hints:
     spread.run(ties, batch_axes, closed)
     model = _read_by_model(ties, weights, spread.dims)
     spread.dims |= given
+    # So that a gradient has its weight's layout before the product that makes it offers another.
+    spread.run([tie for tie in ties if tie.is_light], others, closed)
     spread.run(ties, others, closed)
 
     resting = [tie for tie in ties if tie.outer and tie.is_light]
