@@ -34,6 +34,7 @@ def parse() -> argparse.Namespace:
     add("--full", action="store_true", help="every model, with 4, 8 and 32 micro-batches")
     add("--tiny", action="store_true", help="tiny models, to test the benchmarks themselves")
     add("--cpu", action="store_true", help="leave accelerators alone")
+    add("--default-malloc", action="store_true", help="let every step fault its memory in anew")
     add("--json", type=Path, help="save the tables and every timing here")
     add("--time-limit", type=float, default=7200, help="seconds for each benchmark")
     add("--models", nargs="+", choices=MODELS, help="for pipelines (default: transformer)")
@@ -67,7 +68,8 @@ def lead(options: argparse.Namespace) -> None:
             cluster = Cluster(processes=1, devices=None)
         with tempfile.TemporaryDirectory() as scratch:
             worker = f"--worker={name}", f"--processes={cluster.processes}", f"--scratch={scratch}"
-            launch(["-m", "benchmarks", *sys.argv[1:], *worker], cluster, options.time_limit)
+            arguments = ["-m", "benchmarks", *sys.argv[1:], *worker]
+            launch(arguments, cluster, options.time_limit, not options.default_malloc)
             tables += json.loads(Path(scratch, "tables.json").read_text())
         if options.json:
             options.json.write_text(json.dumps(tables, indent=1))

@@ -14,6 +14,13 @@ from typing import Any
 LOOPBACK = "127.0.0.1"
 ROOT = Path(__file__).parents[1]
 
+_KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+}
+"""Makes glibc reuse freed memory, as an accelerator's allocator does, and not fault it in anew."""
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -30,14 +37,14 @@ def count_accelerators() -> int:
     return int(subprocess.check_output([sys.executable, "-c", ask], timeout=300))
 
 
-def launch(arguments: Sequence[str], cluster: Cluster, seconds: float) -> None:
+def launch(arguments: Sequence[str], cluster: Cluster, seconds: float, keep_memory: bool) -> None:
     """Runs `python *arguments --process i --port p` in each process, and leaves none behind."""
     cores = sorted(os.sched_getaffinity(0))
     environment = dict(os.environ)
     if cluster.devices:
         if len(cores) < cluster.processes:
             sys.exit(f"This benchmark needs {cluster.processes} cores, and has {len(cores)}.")
-        environment |= _one_thread(cluster.devices)
+        environment |= _one_thread(cluster.devices) | (_KEEP_MEMORY if keep_memory else {})
 
     def start(process: int, port: int) -> subprocess.Popen:
         pin = functools.partial(os.sched_setaffinity, 0, [cores[process]])
