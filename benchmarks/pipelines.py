@@ -21,6 +21,8 @@ from jaxpipe import schedules
 RANKS = 2
 
 PLAIN, ONE_RANK = "jax.jit, one device", "jaxpipe, one rank"
+BOTH = "jax.jit, on each core"
+"""Two unconnected copies at once. No pipeline of the same kernels can be more efficient."""
 GRAD, GRAD_REMAT = "jax.grad pipeline", "jax.grad pipeline, remat"
 TORCH_PLAIN, TORCH = "torch, one device", "torch pipeline"
 AUTO = "auto, chunks=2"
@@ -60,6 +62,8 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
     progress("compiling each job alone")
     jobs = Jobs.of(machines)
     asleep = {name: lambda: None for name in ALONE if name in field and jax.process_index()}
+    if jax.process_count() == RANKS:
+        field = {PLAIN: field[PLAIN], BOTH: field[PLAIN]} | field
     seconds = alternate(field | asleep | jobs.runs, options.rounds)
     costs = {name: jobs.costs(machine, seconds) for name, machine in machines.items()}
 
@@ -123,7 +127,7 @@ def _row(name: str, entrant: Any, seconds: Mapping[str, np.ndarray]) -> dict[str
 
 def _efficiency(name: str, seconds: Mapping[str, np.ndarray]) -> np.ndarray:
     alone = seconds[TORCH_PLAIN if name in (TORCH, TORCH_PLAIN) else PLAIN]
-    return alone / seconds[name] / (1 if name in ALONE else RANKS)
+    return alone / seconds[name] / (1 if name in (*ALONE, BOTH) else RANKS)
 
 
 def _job_times(costs: schedules.Costs) -> str:
