@@ -1,6 +1,7 @@
 """How long a step takes to compile, against plain `jax.jit`, and how that grows with depth."""
 
 import dataclasses
+import gc
 import itertools
 import time
 from argparse import Namespace
@@ -31,7 +32,7 @@ def run(options: Namespace) -> Iterator[Table]:
         ("jaxpipe", deep): lambda: _timed(_pipelined(deep), phases=1),
     }
     # One compilation takes as long as tens of steps, and varies less.
-    rounds = 3 if options.full else 1
+    rounds = 5 if options.full else 3
     _timed(_pipelined(RANKS), phases=1)
     samples: dict[Any, list[list[float]]] = {key: [] for key in runs}
     for _ in range(rounds):
@@ -58,6 +59,7 @@ def run(options: Namespace) -> Iterator[Table]:
 def _timed(phases_of: Iterator[object], phases: int = len(PHASES)) -> list[float]:
     """`phases_of` yields after its set-up, and then after each phase."""
     jax.clear_caches()
+    gc.collect()
     stamps = [time.perf_counter() for _ in itertools.islice(phases_of, 1 + phases)]
     return np.diff(stamps).tolist()
 

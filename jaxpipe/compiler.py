@@ -9,7 +9,7 @@ from jaxpipe.arguments import argnums
 from jaxpipe.feedback import find_successors
 from jaxpipe.ir.cpu import adapt_to_cpus
 from jaxpipe.ir.layout import Layout
-from jaxpipe.ir.program import Op, Program
+from jaxpipe.ir.program import Op, Program, few_collections
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.verify import verify
 from jaxpipe.options import Options
@@ -62,6 +62,7 @@ class Compilation:
         return self.traced.leaves[slot.leaves[0]].argument in self.donated
 
 
+@few_collections()
 def compile_step(
     fn: Callable[..., Any], call: Call, current: Sequence[Layout | None], options: Options
 ) -> Compilation:

@@ -7,12 +7,14 @@ from jax import lax
 
 from jaxpipe.compiler import Compilation
 from jaxpipe.ir.evaluate import evaluate
+from jaxpipe.ir.program import few_collections
 from jaxpipe.ir.trace import from_jaxpr
 from jaxpipe.ir.verify import check_guards
 from jaxpipe.runtime.slots import slot_type
 from jaxpipe.tracing import under_mesh
 
 
+@few_collections()
 def emit(compilation: Compilation) -> jax.stages.Traced:
     stages, whole = compilation.stages, compilation.traced.program
     inputs = [slot_type(s, whole.inputs[s.leaves[0]], stages) for s in compilation.input_slots]

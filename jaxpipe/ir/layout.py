@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 from jax.sharding import PartitionSpec
 
@@ -37,12 +38,13 @@ class Layout:
     stage: int | None = None
 
     @staticmethod
-    def replicated(ndim: int) -> Layout:
-        return Layout(((),) * ndim)
+    @cache
+    def replicated(ndim: int, stage: int | None = None) -> Layout:
+        return Layout(((),) * ndim, stage=stage)
 
     @property
     def sharded(self) -> Axes:
-        return tuple(axis for axes in self.dims for axis in axes)
+        return sum(self.dims, ())
 
     @property
     def spec(self) -> PartitionSpec:
@@ -52,6 +54,8 @@ class Layout:
         return PartitionSpec(*entries)
 
     def local_shape(self, shape: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
+        if not any(self.dims):
+            return shape
         return tuple(n // ways(axes, sizes) for n, axes in zip(shape, self.dims, strict=True))
 
     def global_shape(self, shape: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
@@ -62,7 +66,7 @@ class Layout:
         return replace(self, partial=axes, combine=combine if axes else "sum")
 
     def on(self, stage: int | None) -> Layout:
-        return self if stage == self.stage else replace(self, stage=stage)
+        return self if stage == self.stage else Layout(self.dims, self.partial, self.combine, stage)
 
     def without(self, axis: str | None) -> Layout:
         """This layout, but replicated over `axis`."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import gc
 import math
 import os
 import site
@@ -196,3 +198,15 @@ class Program:
 
     def with_ops(self, ops: Sequence[Op]) -> Program:
         return Program(self.inputs, tuple(ops), self.outputs)
+
+
+@contextlib.contextmanager
+def few_collections() -> Iterator[None]:
+    """Pauses the garbage collector, which would scan a large program's objects again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

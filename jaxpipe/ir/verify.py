@@ -51,13 +51,18 @@ def _check_dataflow(program: Program, after: str) -> None:
 
 def _check_jobs(loop: Op, after: str) -> None:
     """Values flow only the way that every schedule orders jobs."""
+    times: dict[Value, tuple[bool, int, int]] = {}
     for op in loop.body.ops:
         if op.tag.role not in _ORDER or op.tag.chunk not in range(len(loop.params["placement"])):
             raise BrokenProgram(after, op, f"has role {op.tag.role.name} and chunk {op.tag.chunk}")
-        for source in filter(None, map(loop.body.producers.get, op.inputs)):
-            apart = source.tag.role is Role.WEIGHT_GRADIENT and source.tag.chunk != op.tag.chunk
-            if apart or _time(source) > _time(op):
-                raise BrokenProgram(after, op, f"reads from {source.name}, whose job may be later")
+        now = _time(op)
+        for value in op.inputs:
+            if (then := times.get(value, now)) != now:
+                source = loop.body.producers[value]
+                if then > now or source.tag.role is Role.WEIGHT_GRADIENT:
+                    problem = f"reads from {source.name}, whose job may be later"
+                    raise BrokenProgram(after, op, problem)
+        times.update(dict.fromkeys(op.outputs, now))
     if any(op.name != "result" for op in loops.result_ops(loop)):
         raise BrokenProgram(after, loop, "has an output that no job accumulates")
 

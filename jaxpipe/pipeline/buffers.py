@@ -10,7 +10,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +32,12 @@ _WORTH_FLATTENING = 1.15
 
 
 class Pool(NamedTuple):
-    """A buffer of rows. `use` keeps apart what must not share one."""
+    """A buffer of rows. `use` and `number` keep apart what must not share one."""
 
     use: Hashable
     row: tuple[int, ...]
     dtype: Any
+    number: int = 0
 
     @property
     def row_bytes(self) -> int:
@@ -174,12 +175,19 @@ def allocate(body: Program, table: Table, lane: Lane) -> Buffers:
 
 
 def pack(values: Iterable[Value], use: Hashable, lane: Lane) -> dict[Value, Place]:
-    """Puts `values` one after the other, each in the pool for its type."""
+    """Puts `values` one after the other, each in the pool for its type.
+
+    In a stash that isn't flattened, each has a pool to itself. Then no offset is compiled into the
+    kernels that read and write them, and like layers can share those kernels.
+    """
     ends: Counter[Pool] = Counter()
     places = {}
     for value in values:
         pool, rows = pool_for(value, use, lane)
-        places[value] = Place(pool, ends[pool], rows)
+        if lane is None and not isinstance(use, Wire):
+            places[value] = Place(pool._replace(number=ends[pool]), 0, rows)
+        else:
+            places[value] = Place(pool, ends[pool], rows)
         ends[pool] += rows
     return places
 
@@ -218,13 +226,18 @@ def _stash(bundles: Sequence[Bundle], spans: _Spans, lane: Lane) -> Buffers:
         for pool, length in _extent(packed).items():
             lengths[pool, bundle.rank][bundle] = length
 
+    @cache
+    def lay_out(*items: tuple[Bundle, int]) -> tuple[int, dict[Bundle, tuple[int, ...]]]:
+        """A rank's chunks share slots of the largest size, or only those of one size do."""
+        sizes = dict(items)
+        apart = [[b for b in sizes if sizes[b] == n] for n in dict.fromkeys(sizes.values())]
+        options = (_regions(groups, sizes, spans) for groups in ([list(sizes)], apart))
+        return min(options, key=lambda option: option[0])
+
     rows: dict[Pool, int] = {}
     starts: dict[tuple[Bundle, Pool], Sequence[int]] = {}
     for (pool, _), sizes in lengths.items():
-        # A rank's chunks share slots of the largest size, or only those of one size do.
-        apart = [[b for b in sizes if sizes[b] == n] for n in dict.fromkeys(sizes.values())]
-        options = (_regions(groups, sizes, spans) for groups in ([list(sizes)], apart))
-        total, found = min(options, key=lambda option: option[0])
+        total, found = lay_out(*sizes.items())
         rows[pool] = max(total, rows.get(pool, 0))
         starts |= {(bundle, pool): each for bundle, each in found.items()}
     return Buffers(places, rows, starts, {}, {})
@@ -232,13 +245,13 @@ def _stash(bundles: Sequence[Bundle], spans: _Spans, lane: Lane) -> Buffers:
 
 def _regions(
     groups: Sequence[Sequence[Bundle]], sizes: Mapping[Bundle, int], spans: _Spans
-) -> tuple[int, dict[Bundle, list[int]]]:
+) -> tuple[int, dict[Bundle, tuple[int, ...]]]:
     """The rows that a region of slots for each group takes, and where each bundle starts."""
     end = 0
-    starts: dict[Bundle, list[int]] = {}
+    starts: dict[Bundle, tuple[int, ...]] = {}
     for group in groups:
         stride, slots = max(sizes[bundle] for bundle in group), _assign_slots(group, spans)
-        starts |= {bundle: [end + stride * slot for slot in slots[bundle]] for bundle in group}
+        starts |= {b: tuple(end + stride * slot for slot in slots[b]) for b in group}
         end += stride * _count(slots)
     return end, starts
 

@@ -17,7 +17,7 @@ from jaxpipe.errors import JaxpipeError, located
 from jaxpipe.ir import loop as loops
 from jaxpipe.ir.analysis import is_zero, program_signature
 from jaxpipe.ir.evaluate import evaluate
-from jaxpipe.ir.program import Op, Program, Role, Tag, Value
+from jaxpipe.ir.program import Checkpoint, Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, free_values, prune, substitute
 from jaxpipe.ir.trace import MARK, trace
 from jaxpipe.pipeline.invariants import differentiable
@@ -123,9 +123,8 @@ def _add_chunk(
     cotangents = [_sum(backward, body.cotangents[value], tag) for value in driven] if varied else []
     driven = driven if varied else []
     key = _identity(program, varied, driven, remat)
-    if key not in body.traced:
-        body.traced[key] = _trace_both_ways(program, varied, driven, remat, platform)
-    both = body.traced[key]
+    if (both := body.traced.get(key)) is None:
+        both = body.traced[key] = _trace_both_ways(program, varied, driven, remat, platform)
 
     forward = Builder()
     first = Role.BACKWARD if fuse and varied else Role.FORWARD
@@ -165,10 +164,19 @@ def _add_chunk(
 def _identity(
     program: Program, varied: Sequence[Value], driven: Sequence[Value], remat: Remat
 ) -> Hashable:
-    """Equal for the pieces of one scan, which need only be differentiated once."""
-    if not any(op.name == "scan" for op in program.ops):
-        return program
-    origins = tuple((op.tag.scope, id(op.tag.source), op.tag.checkpoints) for op in program.walk())
+    """Equal for chunks of the same code from the same lines, which are differentiated only once."""
+    calls: dict[Checkpoint, int] = {}
+    origins = tuple(
+        (
+            op.tag.scope,
+            op.tag.source and op.tag.source.traceback,
+            *(
+                (calls.setdefault(c, len(calls)), c.policy, c.prevent_cse)
+                for c in op.tag.checkpoints
+            ),
+        )
+        for op in program.walk()
+    )
     positions = tuple(map(program.inputs.index, varied)), tuple(map(program.outputs.index, driven))
     return program_signature(program), origins, positions, id(remat)
 

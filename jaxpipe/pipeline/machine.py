@@ -85,19 +85,18 @@ def build_machine(loop: Op, platform: str) -> Machine:
         if max(ends, default=0) < 2**31:
             break
     routines = find_routines(loop, buffers)
-    jobs = _job_table(table, routines, buffers)
+    jobs = _job_table(table, routines)
     streamed = {routine: _streamed(routine, loop.params["kinds"], pooled) for routine in routines}
     trips = _trips(table, buffers)
     return Machine(table, routines, buffers, jobs, *trips, pooled, streamed, platform != "cpu")
 
 
-def _job_table(table: Table, routines: Sequence[Routine], buffers: Buffers) -> np.ndarray:
+def _job_table(table: Table, routines: Sequence[Routine]) -> np.ndarray:
     entries = {}
     for number, routine in enumerate(routines):
         for task, columns in routine.columns.items():
-            each = [buffers.starts[b, pool] if pool else buffers.slots[b] for b, pool in columns]
             count = table.microbatches
-            entries[task] = np.array([[number] * count, range(count), *each]).T
+            entries[task] = np.array([[number] * count, range(count), *columns]).T
     width = max((entry.shape[1] for entry in entries.values()), default=2)
     jobs = np.full((len(table.ticks), table.ranks, width), -1, np.int32)
     for job, tick in job_ticks(table).items():

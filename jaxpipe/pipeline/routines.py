@@ -4,7 +4,7 @@ Tasks whose code and places are the same share one routine, whatever their rank.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jaxpipe.ir import loop as loops
 from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import free_values
-from jaxpipe.pipeline.buffers import Buffers, Bundle, Place, Pool, Task, Wire
+from jaxpipe.pipeline.buffers import Buffers, Bundle, Place, Task, Wire
 from jaxpipe.pipeline.stash import job_of
 
 
@@ -46,12 +46,12 @@ Sink = Stored | Sent | Added
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """A job's code. `columns` says, for each task that runs it, what each column locates."""
+    """A job's code. `columns` says, for each task that runs it, each column by micro-batch."""
 
     program: Program
     sources: tuple[Operand | Stored, ...]
     sinks: tuple[Sink, ...]
-    columns: dict[Task, Sequence[tuple[Bundle, Pool | None]]] = field(default_factory=dict)
+    columns: dict[Task, Sequence[Sequence[int]]] = field(default_factory=dict)
 
     @property
     def kind(self) -> str:
@@ -73,10 +73,10 @@ def find_routines(loop: Op, buffers: Buffers) -> list[Routine]:
 
     routines: dict[Hashable, Routine] = {}
     for task in sorted(jobs, key=lambda task: "FBW".index(task[0])):
-        columns: dict[tuple[Bundle, Pool | None], int] = {}
+        columns: _Columns = {}
         inputs = free_values(jobs[task])
         sources = tuple(
-            operands.get(value) or _stored(value, held[value, task[1]], buffers.places, columns)
+            operands.get(value) or _stored(value, held[value, task[1]], buffers, columns)
             for value in inputs
         )
         results: list[tuple[Value, Sink]] = [
@@ -87,22 +87,24 @@ def find_routines(loop: Op, buffers: Buffers) -> list[Routine]:
                 if isinstance(bundle.use, Wire):
                     results.append((value, Sent(place)))
                 else:
-                    results.append((value, _stored(value, bundle, buffers.places, columns)))
+                    results.append((value, _stored(value, bundle, buffers, columns)))
         program = Program(tuple(inputs), tuple(jobs[task]), tuple(value for value, _ in results))
         sinks = tuple(sink for _, sink in results)
         key = task[0], program_signature(program), sources, tuple(map(type, sinks)), sinks
-        routines.setdefault(key, Routine(program, sources, sinks)).columns[task] = list(columns)
+        routines.setdefault(key, Routine(program, sources, sinks)).columns[task] = [
+            each for _, each in columns
+        ]
     return list(routines.values())
 
 
-def _stored(
-    value: Value,
-    bundle: Bundle,
-    places: Mapping[Bundle, Mapping[Value, Place]],
-    columns: dict[tuple[Bundle, Pool | None], int],
-) -> Stored:
-    place = places[bundle][value]
-    key = bundle, None if isinstance(bundle.use, Wire) else place.pool
+_Columns = dict[tuple[Bundle, tuple[int, ...]], int]
+
+
+def _stored(value: Value, bundle: Bundle, buffers: Buffers, columns: _Columns) -> Stored:
+    """A bundle's pools share a column wherever it starts at the same rows in them."""
+    place = buffers.places[bundle][value]
+    sent = isinstance(bundle.use, Wire)
+    key = bundle, tuple(buffers.slots[bundle] if sent else buffers.starts[bundle, place.pool])
     return Stored(place, columns.setdefault(key, len(columns)))
 
 

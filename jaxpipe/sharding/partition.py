@@ -58,17 +58,17 @@ def _partition_ops(scope: Scope, is_step: bool = False) -> None:
     """A body's outputs may stay partial, but not the step's."""
     outputs = set(scope.program.outputs)
     for op in scope.program.ops:
-        deferrable = all(_may_stay_partial(scope, op, value, outputs) for value in op.outputs)
         if op.name in _SPECIAL:
             _SPECIAL[op.name](scope, op)
         elif op.effect:
             _effect(scope, op)
         else:
-            _primitive(scope, op, deferrable and not (is_step and outputs.intersection(op.outputs)))
+            _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
             layout = scope.layout(value)
-            stays = layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs)
-            if layout.partial and not stays:
+            if layout.partial and not (
+                layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs)
+            ):
                 target = scope.context.hints.layout(value)
                 if layout.stage is not None or scope.on_stage:
                     target = target.without(scope.context.pipe_axis).on(layout.stage)
@@ -90,14 +90,14 @@ def _add(scope: Scope, op: Op, inputs: Sequence[Value], layouts: Sequence[Layout
 
 
 def _whole(scope: Scope, op: Op, values: Sequence[Value]) -> list[Layout]:
-    return [Layout.replicated(value.ndim).on(scope.stage(op.tag)) for value in values]
+    return [Layout.replicated(value.ndim, scope.stage(op.tag)) for value in values]
 
 
 def _get_all(scope: Scope, op: Op, layouts: Sequence[Layout]) -> list[Value]:
     return [scope.get(v, layout, op.tag) for v, layout in zip(op.inputs, layouts, strict=True)]
 
 
-def _primitive(scope: Scope, op: Op, may_defer: bool) -> None:
+def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None:
     context, stage = scope.context, scope.stage(op.tag)
     seen = [scope.as_seen_from(scope.layout(value), stage) for value in op.inputs]
     trivial = not any(layout.partial or layout.sharded for layout in seen)
@@ -108,6 +108,8 @@ def _primitive(scope: Scope, op: Op, may_defer: bool) -> None:
         inputs = _get_all(scope, op, _whole(scope, op, op.inputs))
         return _add(scope, op, inputs, _whole(scope, op, op.outputs))
 
+    may_defer = all(_may_stay_partial(scope, op, value, outputs) for value in op.outputs)
+    may_defer &= not (is_step and outputs.intersection(op.outputs))
     split, targets, results = solve(
         rule,
         tuple(rule.lengths(op).items()),
