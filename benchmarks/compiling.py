@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxpipe as jp
-from benchmarks import contenders, models, peers
+from benchmarks import contenders, models
 from benchmarks.limits import executable_of
 from benchmarks.report import Spread, Table, Target
 from benchmarks.timing import progress
@@ -52,7 +52,7 @@ def run(options: Namespace) -> Iterator[Table]:
         Target(f"{shallow} layers, all phases against jax.jit", total, "at most", 1),
         Target(f"tracing, {deep} layers against {shallow}", growth, "at most", 12),
     ]
-    notes = ["jaxpipe's tracing includes its passes. jax.jit compiles for one device."]
+    notes = ["jaxpipe's tracing includes its passes. jax.jit compiles the undecorated step."]
     yield Table(f"Compiling: equal layers, {RANKS} ranks", rows, targets, notes)
 
 
@@ -66,7 +66,7 @@ def _timed(phases_of: Iterator[object], phases: int = len(PHASES)) -> list[float
 
 def _plain(layers: int) -> Iterator[object]:
     loss_fn, args = _problem(layers)
-    step = models.train_step(peers.accumulated(loss_fn, MICROBATCHES))
+    step = models.train_step(jp.value_and_grad(loss_fn, microbatches=MICROBATCHES))
     yield
     yield (traced := jax.jit(step, donate_argnums=(0, 1)).trace(*args))
     yield (lowered := traced.lower())

@@ -1,16 +1,20 @@
 """Questions about programs: what depends on what, and which ops are the same computation."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxpipe.ir.evaluate import scan_parts
+from jaxpipe.ir import compat
+from jaxpipe.ir.evaluate import bind, scan_parts
 from jaxpipe.ir.program import Op, Program, Value
 
 Visitor = Callable[[Op, bool, bool], bool]
 
 _LARGEST_COMPARED = 4096
+_ACTIVATIONS = inspect.getfile(jax.nn.softmax)
 
 
 def taint(
@@ -55,7 +59,18 @@ def signature(op: Op) -> Hashable:
     """Equal for two ops only if they compute the same from the same operands."""
     results = tuple((value.shape, value.dtype, value.weak) for value in op.outputs)
     bodies = tuple(map(program_signature, op.bodies))
-    return op.name, op.primitive, op.run, _frozen(op.params), results, bodies
+    return op.name, op.primitive, op.run, _activation(op) or _frozen(op.params), results, bodies
+
+
+def _activation(op: Op) -> str | None:
+    """Which function of `jax.nn` a custom derivative is.
+
+    Each call has a rule object of its own. A user's may close over anything, but these don't.
+    """
+    if op.name != "custom_jvp_call" or op.run is not bind:
+        return None
+    origin = compat.unclose(op.params["call_jaxpr"])[0].debug_info
+    return origin.func_src_info if origin.func_filename == _ACTIVATIONS else None
 
 
 def program_signature(program: Program) -> Hashable:
