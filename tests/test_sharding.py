@@ -432,3 +432,29 @@ def test_a_gradient_has_its_weights_layout_when_the_stream_is_split_by_width():
     step, _ = check(fn, jp.make_mesh(model=2), *args, in_specs=(specs, None, None))
     gathered = [x.shape for name, _, x in collectives(step, *args) if name == "all_gather"]
     assert set(gathered) == {(1, 5, 6)}
+
+
+@pytest.mark.parametrize("style", ["fsdp", "zero"])
+def test_small_weights_travel_in_buckets(style):
+    """A weight is scaled just before its product, which must move ahead to join its bucket."""
+
+    def loss_fn(params, batch):
+        x = batch["x"]
+        for layer in params:
+            x += jnp.tanh(x @ (0.1 * layer["w"]))
+        return jnp.mean(x**2)
+
+    def fn(params, state, batch):
+        updates, state = SGD.update(jax.grad(loss_fn)(params, batch), state)
+        return optax.apply_updates(params, updates), state
+
+    params = [{"w": normal(i, 8, 8)} for i in range(32)]
+    options = {
+        "fsdp": {"in_specs": (jp.rules({"w": P("data")}), None, P("data"))},
+        "zero": {"in_specs": (None, None, P("data")), "zero_axis": "data"},
+    }
+    args = params, SGD.init(params), regression(64)
+    step, _ = check(fn, jp.make_mesh(data=4), *args, **options[style])
+    found = kinds(step, *args)
+    assert 8 <= found["reduce_scatter", ("data",)] <= 9
+    assert 8 <= found["all_gather", ("data",)] <= (16 if style == "fsdp" else 9)

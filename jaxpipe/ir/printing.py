@@ -46,7 +46,8 @@ def _parameters(op: Op) -> str:
 
     # A split op shows the parameters of the whole one, and a collective shows its axes.
     params = op.params["whole"].params if "local" in op.params else op.params
-    params = {"axes": params["move"].axes} if "move" in params else params
+    if moves := [params["move"]] if "move" in params else params.get("moves"):
+        params = {"axes": moves[0].axes}
     shown = [f"{key}={short(value)}" for key, value in params.items() if value is not None]
     return f"[{' '.join(shown)}]" if shown else ""
 

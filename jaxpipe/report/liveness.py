@@ -18,6 +18,7 @@ from jaxpipe.pipeline.routines import Operand
 from jaxpipe.report.footprint import totals_bytes
 
 _KEEP_ORDER = VIEWS - {"transpose"} | {"optimization_barrier", "reduce_sum", "result", "slice"}
+_KEEP_ORDER |= {"same"}
 
 _FUSIBLE = ELEMENTWISE | VIEWS | {"by_rank", "from_stage", "iota", "load", "mask"}
 _FUSIBLE |= {"concatenate", "dynamic_slice", "gather", "pad", "rev", "slice", "split", "stack"}

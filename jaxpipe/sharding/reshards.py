@@ -279,6 +279,23 @@ def apply(move: Move, x: Any) -> Any:
     return _extreme(x, move.axes, move.source.combine)
 
 
+def apply_together(moves: Sequence[Move], xs: Sequence[Any]) -> list[Any]:
+    """Runs all-reduces, gathers or reduce-scatters over the same axes as one collective."""
+    kind, axes = moves[0].kind, moves[0].axes
+    if kind == "psum_scatter":
+        xs = [_cut(x, axes, _moved(move.layout, axes)) for move, x in zip(moves, xs, strict=True)]
+    kept = int(kind == "psum_scatter")
+    shapes = [jnp.shape(x)[kept:] for x in xs]
+    flat = jnp.concatenate([lax.collapse(jnp.atleast_1d(x), kept) for x in xs], -1)
+    collective: Any = getattr(lax, kind)
+    moved = collective(flat, axes)
+    parts = lax.split(moved, list(map(math.prod, shapes)), moved.ndim - 1)
+    parts = [x.reshape(x.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
+    if kind != "all_gather":
+        return parts
+    return [_join(x, axes, _moved(m.source, axes)) for m, x in zip(moves, parts, strict=True)]
+
+
 def _moved(layout: Layout, axes: Axes) -> dict[int, Axes]:
     """Which of `axes` shard each dimension, for those that have any."""
     found = (tuple(axis for axis in held if axis in axes) for held in layout.dims)
