@@ -20,6 +20,7 @@ CLUSTERS = {
     "memory": Cluster(processes=1, devices=2),
     "overhead": Cluster(processes=1, devices=4),
     "compiling": Cluster(processes=1, devices=8),
+    "plans": Cluster(processes=1, devices=8),
 }
 """Each benchmark's module, and where it runs on a CPU."""
 
@@ -29,7 +30,7 @@ MODELS = "transformer", "gpt", "scanned"
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("benchmarks", nargs="*", help=f"any of {', '.join(CLUSTERS)} (default: all)")
+    add("benchmarks", nargs="*", help=f"any of {', '.join(CLUSTERS)} (default: all but plans)")
     add("--rounds", type=int, help="timed steps of each contender (default: 9, or 21 with --full)")
     add("--full", action="store_true", help="every model, with 4, 8 and 32 micro-batches")
     add("--tiny", action="store_true", help="tiny models, to test the benchmarks themselves")
@@ -62,7 +63,7 @@ def lead(options: argparse.Namespace) -> None:
     """Launches each benchmark in turn, and collects its tables."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     tables = []
-    for name in options.benchmarks or CLUSTERS:
+    for name in options.benchmarks or [name for name in CLUSTERS if name != "plans"]:
         cluster = CLUSTERS[name]
         if not options.cpu and count_accelerators() >= cluster.processes * cluster.devices:
             cluster = Cluster(processes=1, devices=None)

@@ -29,6 +29,13 @@ def loop_of(step: jp.Step, *args: Any) -> Op:
     return loop
 
 
+def total_bytes(compiled: jax.stages.Compiled) -> int:
+    """One device's arguments, results and temporaries."""
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+
+
 @dataclass(frozen=True)
 class Jobs:
     """The routines of several loops, each ready to run alone. Equal ones are timed once."""

@@ -26,7 +26,7 @@ from jax.sharding import PartitionSpec as P
 import jaxpipe as jp
 from benchmarks import contenders, peers
 from benchmarks.hlo import Array, Module
-from benchmarks.limits import loop_of
+from benchmarks.limits import loop_of, total_bytes
 from benchmarks.models import OPTIMIZER, train_step
 from checks import llama, loop
 from jaxpipe.pipeline.buffers import Wire
@@ -100,12 +100,6 @@ def compile_and_report(
         flush=True,
     )
     return compiled
-
-
-def total_bytes(compiled: jax.stages.Compiled) -> int:
-    memory = compiled.memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
 def stashes_and_accumulators(step: jp.Step, args: Any) -> set[Array]:

@@ -46,10 +46,10 @@ class TrainState(train_state.TrainState):
     batch_stats: dict
 
 
-def build(mesh):
-    """The train step and its arguments."""
+def build(mesh, **options):
+    """The train step and its arguments. `options` go to `parallelize`."""
 
-    @jp.parallelize(mesh, in_specs=(None, P("data")))
+    @jp.parallelize(mesh, in_specs=(None, P("data")), **options)
     def train_step(state, batch):
         def loss_fn(params, batch):
             variables = {"params": params, "batch_stats": state.batch_stats}
