@@ -17,13 +17,13 @@ from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.ir.trace import LOOP
 from jaxpipe.sharding.manual import uses_axis
 
-SMALLEST_SPLIT = 2**15
+SMALLEST_SPLIT = 2**14
 """Bytes. A smaller weight is never worth the collectives that splitting it takes."""
 
 _ALWAYS_SPLIT = 2**20
 """Bytes. From this size on, a weight that is alone of its shape, like an embedding, is split."""
 
-_TOLERATED_FILLER = 1.2
+_TOLERATED_FILLER = 1.25
 _LARGEST_SETTING = 256
 
 
@@ -108,6 +108,9 @@ def lonely(families: Sequence[Family], ranks: int) -> list[Family]:
         if pays or (size >= SMALLEST_SPLIT and held > _TOLERATED_FILLER * max(needs.values())):
             found += sharers
             held -= saving(sharers)
+            for rank in range(ranks):
+                owns = any(each.rank == rank for each in sharers)
+                needs[rank] += family.nbytes * len(sharers) // ranks - family.nbytes * owns
     return found
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpipe.errors import JaxpipeError, located
-from jaxpipe.ir.costs import cost, is_expensive
+from jaxpipe.ir.costs import MEMORY_BYTE, cost, is_expensive
 from jaxpipe.ir.evaluate import scan_parts
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Op, Program, Value
@@ -114,7 +114,9 @@ def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collecti
 
         layers = _layers(op, marked, weights)
         gradients = sum(value in active for value in op.inputs)
-        each = cost(op) * (1 + min(gradients, 2)) / len(layers)
+        # A weight's gradient is written, and then added to its total.
+        summed = sum(value.nbytes for value in op.inputs if value in active and value in same)
+        each = (cost(op) * (1 + min(gradients, 2)) + 2 * MEMORY_BYTE * summed) / len(layers)
         first, last = len(nodes), len(nodes) + len(layers) - 1
         nodes += [Node(op, layer, each, read) for layer in layers]
         links += [Link(made_by[value], first, value) for value in op.inputs if value in made_by]
