@@ -1,6 +1,5 @@
 """The passes, in order: from a step and its arguments' types to the program that devices run."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +26,7 @@ from jaxpipe.sharding.combine import combine
 from jaxpipe.sharding.manual import refuse_pipe_axis
 from jaxpipe.sharding.partition import partition
 from jaxpipe.sharding.propagate import Wishes, propagate
-from jaxpipe.tracing import Call, Traced, trace_step, tracing_meshes, under_mesh
+from jaxpipe.tracing import Call, Traced, trace_on_a_mesh, under_mesh
 from jaxpipe.wishes import asked_of_inputs, asked_of_outputs, batch_inputs, warn_of_idle_axes
 
 
@@ -68,18 +67,9 @@ def compile_step(
 ) -> Compilation:
     """`current` has the layout of each leaf that is already on the mesh."""
     given = asked_of_inputs(fn, call, current, options)
-    failures = []
-    for mesh in tracing_meshes(options.stages):
-        with under_mesh(mesh):
-            try:
-                traced = trace_step(fn, call, options.stages.platform)
-            except Exception as error:
-                if not re.search("mesh|sharding", str(error), re.IGNORECASE):
-                    raise
-                failures.append(error)
-            else:
-                return _run_passes(getattr(fn, "__name__", "step"), traced, call, given, options)
-    raise failures[0]
+    mesh, traced = trace_on_a_mesh(fn, call, options.stages)
+    with under_mesh(mesh):
+        return _run_passes(getattr(fn, "__name__", "step"), traced, call, given, options)
 
 
 def _run_passes(

@@ -1,6 +1,7 @@
 """The trace pass: from a user's step and the types of its arguments to a program."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,13 +13,21 @@ from jax.sharding import AbstractMesh, AxisType
 from jax.tree_util import GetAttrKey
 
 from jaxpipe.arguments import Structure, argument_names, named_leaves, slashed
-from jaxpipe.errors import JaxpipeError, warn
+from jaxpipe.errors import JaxpipeError, located, warn
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.trace import from_jaxpr
 from jaxpipe.runtime.mesh import Stages
 
 _LARGE_CONSTANT = 2**20
+
+_SEALED = "custom_linear_solve", "custom_vmap_call", "linear_call"
+
+_SETTINGS = (
+    *("jax_enable_x64", "jax_default_matmul_precision", "jax_softmax_custom_jvp"),
+    *("jax_default_prng_impl", "jax_threefry_partitionable", "jax_random_seed_offset"),
+    *("jax_numpy_dtype_promotion", "jax_numpy_rank_promotion", "jax_legacy_prng_key"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,13 @@ class Call:
       tree: Of `(args, kwargs)`, with None for each static argument.
       types: The shape, dtype and weakness of each leaf.
       static: The position, type and value of each static argument.
+      settings: The values of JAX's options that change what a function computes.
     """
 
     tree: Structure
     types: tuple[tuple[tuple[int, ...], Any, bool], ...]
     static: tuple[tuple[int, type, Any], ...]
+    settings: tuple[Any, ...]
 
     @cached_property
     def abstract(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -74,19 +85,51 @@ def under_mesh(mesh: AbstractMesh | None) -> Iterator[None]:
         yield
 
 
-def tracing_meshes(stages: Stages) -> list[AbstractMesh | None]:
-    """The ambient meshes to try a step under.
+def trace_on_a_mesh(
+    fn: Callable[..., Any], call: Call, stages: Stages
+) -> tuple[AbstractMesh | None, Traced]:
+    """The step's program, and the first ambient mesh under which it could be traced.
 
     With Auto axes, a constraint or a `shard_map` can name axes, and types carry no layout. Code
     that passes `out_sharding` needs its Explicit axes. Flax, if its annotations name axes that
-    this mesh lacks, works only without a mesh.
+    this mesh lacks, works only without a mesh. So does a primitive with a jaxpr of its own, which
+    would keep the mesh in its types.
     """
-    mesh = stages.mesh.abstract_mesh
-    auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-    return list(dict.fromkeys([auto, mesh, None]))
+    own = stages.mesh.abstract_mesh
+    auto = own.update(axis_types=(AxisType.Auto,) * len(own.axis_names))
+    failures: list[Exception] = []
+    for mesh in dict.fromkeys([auto, own, None]):
+        try:
+            with under_mesh(mesh):
+                traced = _trace_step(fn, call, stages.platform)
+        except Exception as error:
+            if not re.search("mesh|sharding|PartitionSpec", str(error), re.IGNORECASE):
+                raise
+            failures.append(error)
+            continue
+        sealed = _first_sealed(traced.program)
+        if mesh is None or sealed is None:
+            return mesh, traced
+        message = (
+            f"{sealed.name} can't run in a step that needs an ambient mesh. Give each constraint a "
+            "NamedSharding and each shard_map its mesh, or use jaxpipe's shard."
+        )
+        failures.insert(0, JaxpipeError(located(message, sealed.tag.where)))
+    raise failures[0]
 
 
-def trace_step(fn: Callable[..., Any], call: Call, platform: str) -> Traced:
+def _first_sealed(program: Program) -> Op | None:
+    """An op with a jaxpr that jaxpipe doesn't read. In a `shard_map`, its mesh is already right."""
+    for op in program.ops:
+        if op.name in _SEALED:
+            return op
+        for body in op.bodies if op.name != "shard_map" else ():
+            if found := _first_sealed(body):
+                return found
+    return None
+
+
+def _trace_step(fn: Callable[..., Any], call: Call, platform: str) -> Traced:
     def flat(*leaves: Any) -> Any:
         args, kwargs = call.tree.unflatten(leaves)
         boxes = _attributes((args, kwargs))
@@ -164,7 +207,7 @@ def describe_call(
         hash(fixed)
     except (TypeError, AttributeError, OverflowError) as error:
         raise _bad_argument(fn, args, kwargs, static, error) from None
-    return Call(tree, types, fixed), leaves
+    return Call(tree, types, fixed, tuple(getattr(jax.config, s, None) for s in _SETTINGS)), leaves
 
 
 def _bad_argument(

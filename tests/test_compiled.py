@@ -296,3 +296,17 @@ def test_the_verifier_finds_a_lost_tag(harm, words):
     )
     with pytest.raises(BrokenProgram, match=words):
         verify(harmed, "schedule", jobs=True)
+
+
+def test_a_step_follows_jaxs_settings_as_jit_does():
+    def fn(key):
+        x = jax.random.normal(key, (4, 4))
+        return x @ x
+
+    step, key = jp.parallelize(jp.make_mesh(pipe=1))(fn), jax.random.key(0)
+    step(key)
+    for setting in jax.threefry_partitionable(False), jax.enable_x64():
+        with setting:
+            assert_close(step(key), jax.jit(fn)(key))
+    with jax.default_matmul_precision("default"):
+        assert "HIGHEST" not in step.lower(key).as_text()

@@ -314,3 +314,17 @@ def test_effects_fire_once_for_each_real_job(remat, capsys):
     np.testing.assert_array_equal(np.concatenate(seen), args[1])
     assert (printed.count("second chunk"), printed.count("bias")) == (3, 1)
     assert_close(got, jax.jit(fn)(*args))
+
+
+def test_an_effect_in_scanned_layers_isnt_repeated_under_remat():
+    seen = []
+
+    def layer(x, w):
+        jax.debug.callback(seen.append, x)
+        return jnp.tanh(x @ w), None
+
+    fn = jp.value_and_grad(lambda stack, x: lax.scan(layer, x, stack)[0].sum(), microbatches=3)
+    step = jp.parallelize(jp.make_mesh(pipe=2), remat=True)(fn)
+    jax.block_until_ready(step(normal(0, 4, 8, 8), normal(1, 3, 8)))
+    jax.effects_barrier()
+    assert len(seen) == 4 * 3

@@ -247,3 +247,36 @@ def test_a_linear_loss_leaves_each_weight_on_its_rank():
 
     _, grads = check(fn, mesh, params, normal(2, 4, 8))
     assert [rank_of(grad, mesh) for grad in grads] == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["custom_jvp", "constant"])
+def test_chunks_that_only_look_alike_keep_their_own_derivatives(kind):
+    def surrogate(slope):
+        fn = jax.custom_jvp(jax.nn.sigmoid)
+        fn.defjvp(lambda x, tangent: (jax.nn.sigmoid(*x), slope * tangent[0]))
+        return fn if kind == "custom_jvp" else lambda x: slope * jax.nn.relu(x)
+
+    def loss_fn(params, x):
+        for i, w in enumerate(params):
+            x = surrogate(i + 1.0)(x @ w)
+        return jnp.mean(x**2)
+
+    params = [normal(i, 8, 8, scale=0.3) for i in range(4)]
+    check_gradient(loss_fn, jp.make_mesh(pipe=4), params, normal(9, 8, 8))
+
+
+def test_constants_as_aux():
+    def loss_fn(params, batch):
+        return mlp_loss(params, batch), (0.5, len(batch["x"]), jnp.zeros(()), jnp.ones(3))
+
+    args, grad = (mlp([8] * 3), regression(8)), {"has_aux": True, "reduce": "sum"}
+    check_gradient(loss_fn, jp.make_mesh(pipe=2), *args, grad=grad)
+
+
+def test_all_weights_zero_silence_even_a_singular_penalty():
+    def loss_fn(params, batch):
+        return mlp_loss(params, batch) + jnp.linalg.norm(0 * params[0]["w"])
+
+    args, grad = (mlp([8] * 3), regression(8)), {"weight": lambda batch: 0 * batch["x"].sum()}
+    _, (_, grads) = check_gradient(loss_fn, jp.make_mesh(pipe=2), *args, grad=grad)
+    assert not any(np.any(leaf) for leaf in jax.tree.leaves(jp.gather(grads)))

@@ -43,6 +43,21 @@ def over_the_pipe_axis(params, batch):
     return mlp_loss(params, batch | {"x": double(batch["x"])})
 
 
+def closing_rule(params, batch):
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, g: (-batch["x"].mean() * g,))
+    return reverse(mlp_loss(params, batch))
+
+
+def indexed_layers(params, batch):
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *params)
+
+    def layer(i, x):
+        return jnp.tanh(x @ stack["w"][i])
+
+    return lax.fori_loop(0, 3, layer, batch["x"]).sum()
+
+
 def in_a_scan(fn):
     return lambda params, batch: lax.scan(lambda c, _: (c, fn(params, batch)), 0, length=2)
 
@@ -87,6 +102,8 @@ CASES = {
     "ordered effect": ({"loss_fn": ordered_print}, ["ordered", HERE]),
     "effect under remat": ({"loss_fn": with_io, "remat": True}, ["io_callback", HERE]),
     "pipe axis in a chunk": ({"loss_fn": over_the_pipe_axis}, ["pipe axis", HERE]),
+    "rule with a closure": ({"loss_fn": closing_rule}, ["closes over a traced", HERE]),
+    "layers by index": ({"loss_fn": indexed_layers}, ["1 segments", "scan over its weights"]),
     "loop in a scan": ({"wrap": in_a_scan}, ["inside scan", HERE]),
 }
 

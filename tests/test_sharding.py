@@ -458,3 +458,38 @@ def test_small_weights_travel_in_buckets(style):
     found = kinds(step, *args)
     assert 8 <= found["reduce_scatter", ("data",)] <= 9
     assert 8 <= found["all_gather", ("data",)] <= (16 if style == "fsdp" else 9)
+
+
+def test_explicit_types_reach_custom_derivatives_and_the_plain_loop():
+    @jax.custom_vjp
+    def halve_gradient(x):
+        return x
+
+    halve_gradient.defvjp(lambda x: (x, x), lambda x, g: (jnp.where(x > 0, g / 2, g),))
+
+    def loss_fn(dot, params, x):
+        for w in params:
+            x = halve_gradient(jax.nn.relu(dot(x, w)))
+        return jnp.mean(x**2)
+
+    params, x = [normal(i, 8, 8, scale=0.5) for i in range(2)], normal(2, 8, 8)
+    want = jax.value_and_grad(partial(loss_fn, jnp.dot))(params, x)
+    dot = partial(jnp.dot, out_sharding=P("data"))
+    fn = jp.value_and_grad(partial(loss_fn, dot), microbatches=2)
+    mesh = jax.make_mesh((2, 2), ("data", "pipe"), (AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        args, step = jax.device_put((params, x), (P(), P("data"))), jp.parallelize(mesh)(fn)
+        assert_close(jax.jit(fn)(*args), want)
+        assert_close(step(*args), want)
+    assert not kinds(step, *args)["all_gather", ("data",)]
+
+
+def test_a_primitive_with_a_jaxpr_of_its_own():
+    def fn(matrix, x):
+        return jax.scipy.sparse.linalg.cg(lambda v: v @ matrix, x)[0]
+
+    mesh, args = jp.make_mesh(data=2), (np.diag(np.float32([1, 2, 3, 4])), normal(0, 4, 4))
+    with pytest.warns(jp.JaxpipeWarning, match="custom_linear_solve has no sharding rule"):
+        check(fn, mesh, *args, in_specs=(None, P("data")))
+    with pytest.raises(jp.JaxpipeError, match=r"custom_linear_solve .* ambient mesh"):
+        jp.parallelize(mesh)(lambda *args: lax.with_sharding_constraint(fn(*args), P()))(*args)

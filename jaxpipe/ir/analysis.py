@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxpipe.ir import compat
-from jaxpipe.ir.evaluate import bind, scan_parts
+from jaxpipe.ir.evaluate import bind_custom, scan_parts
 from jaxpipe.ir.program import Op, Program, Value
 
 Visitor = Callable[[Op, bool, bool], bool]
@@ -62,15 +62,17 @@ def signature(op: Op) -> Hashable:
     return op.name, op.primitive, op.run, _activation(op) or _frozen(op.params), results, bodies
 
 
-def _activation(op: Op) -> str | None:
-    """Which function of `jax.nn` a custom derivative is.
+def _activation(op: Op) -> Hashable:
+    """Which function of `jax.nn` a custom derivative is, if its rule is from there too.
 
     Each call has a rule object of its own. A user's may close over anything, but these don't.
     """
-    if op.name != "custom_jvp_call" or op.run is not bind:
+    if op.name != "custom_jvp_call" or op.run is not bind_custom:
         return None
-    origin = compat.unclose(op.params["call_jaxpr"])[0].debug_info
-    return origin.func_src_info if origin.func_filename == _ACTIVATIONS else None
+    primal, rule = compat.unclose(op.params["call_jaxpr"])[0], op.params["jvp_jaxpr_fun"]
+    if primal.debug_info.func_filename == rule.debug_info.func_filename == _ACTIVATIONS:
+        return primal.debug_info.func_src_info, rule.debug_info.func_src_info
+    return None
 
 
 def program_signature(program: Program) -> Hashable:

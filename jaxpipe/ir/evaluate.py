@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from jaxpipe.ir.pin import retype_p
 from jaxpipe.ir.program import Op, Program, Value
 
 Env = dict[Value, Any]
@@ -70,6 +71,16 @@ def bind(op: Op, *args: Any) -> Sequence[Any]:
     assert op.primitive is not None
     results = op.primitive.bind(*args, **op.primitive.get_bind_params(dict(op.params)))
     return results if op.primitive.multiple_results else [results]
+
+
+def bind_custom(op: Op, *args: Any) -> Sequence[Any]:
+    """A custom derivative keeps the Explicit shardings that the rest of a program's types lost."""
+    jaxpr = op.params["call_jaxpr"]
+    if not any(any(aval.sharding.spec) for aval in (*jaxpr.in_avals, *jaxpr.out_avals)):
+        return bind(op, *args)
+    each = zip(args, jaxpr.in_avals, strict=True)
+    results = bind(op, *(retype_p.bind(x, sharding=aval.sharding) for x, aval in each))
+    return [retype_p.bind(x, sharding=jax.typeof(x).sharding.update(spec=jax.P())) for x in results]
 
 
 def bind_body(op: Op, *args: Any) -> Sequence[Any]:

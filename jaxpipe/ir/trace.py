@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxpipe.errors import JaxpipeError, located
 from jaxpipe.ir import compat, evaluate
-from jaxpipe.ir.pin import pin_p
+from jaxpipe.ir.pin import pin_p, retype_p
 from jaxpipe.ir.program import Checkpoint, Op, Program, Tag, Value
 
 LOOP = "microbatch_loop"
@@ -59,8 +59,8 @@ def from_jaxpr(
 def value_of(aval: Any) -> Value:
     if not hasattr(aval, "dtype") or type(aval).__name__ == "AbstractRef":
         raise JaxpipeError(
-            f"A value of type {aval} can't be placed on a mesh. "
-            "Pass arrays into the step, and return their new values."
+            f"jaxpipe can't rewrite code with a value of type {aval}. "
+            "Use plain arrays, and return their new values."
         )
     return Value(tuple(aval.shape), aval.dtype, aval.weak_type)
 
@@ -106,7 +106,11 @@ class _Reader:
 
     def equation(self, eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _IDENTITIES or (self.final and name in _ONLY_FOR_DERIVATIVES):
+        if (
+            name in _IDENTITIES
+            or name == retype_p.name
+            or (self.final and name in _ONLY_FOR_DERIVATIVES)
+        ):
             return args
         if name in _LAYOUT_CASTS and not self.keep_layouts:
             return args
@@ -168,7 +172,8 @@ class _Reader:
             kept = {key: value for key, value in params.items() if key != "jaxpr"}
             return evaluate.bind_body, kept, (replace(self, final=False).program(params["jaxpr"]),)
         if name in CUSTOM_DERIVATIVES:
-            return evaluate.bind, params, (self.program(params["call_jaxpr"]),)
+            run = evaluate.bind if self.keep_layouts else evaluate.bind_custom
+            return run, params, (self.program(params["call_jaxpr"]),)
         if name == "shard_map":
             return evaluate.bind, params, (replace(self, final=True).program(params["jaxpr"]),)
         if self.keep_layouts:

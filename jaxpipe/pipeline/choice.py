@@ -210,6 +210,8 @@ def _too_few(
         more = "use a pattern that matches more layers"
     else:
         more = "add more calls of boundary" if graph.marks else "mark cuts with boundary"
+    if any(node.op.name in ("scan", "while") and node.layer is None for node in graph.nodes):
+        more += ". A loop is cut only if it is a scan over its weights, or has a boundary in it"
     return TooFewSegments(
         f"The model has {count} segments, too few for {len(placement)} chunks on {ranks} ranks. "
         f"Use fewer ranks or chunks, or {more}."

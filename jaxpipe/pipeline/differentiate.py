@@ -19,7 +19,7 @@ from jaxpipe.ir.analysis import is_zero, program_signature
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.program import Checkpoint, Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, free_values, prune, substitute
-from jaxpipe.ir.trace import MARK, trace
+from jaxpipe.ir.trace import CUSTOM_DERIVATIVES, MARK, trace
 from jaxpipe.pipeline.invariants import differentiable
 from jaxpipe.pipeline.primitives import mark_p
 from jaxpipe.pipeline.reductions import total_of
@@ -129,17 +129,19 @@ def _add_chunk(
     forward = Builder()
     first = Role.BACKWARD if fuse and varied else Role.FORWARD
     first_job = backward if first is Role.BACKWARD else forward
-    builder, role = first_job, first
     env = dict(zip(both.inputs, (*program.inputs, *cotangents), strict=True))
-    for op in both.ops:
+    count, past_mark = len(program.outputs), False
+    results = set(both.outputs[:count])  # A literal one is defined at the very end.
+    for op in _without_repeated_effects(both, False).ops:
         if op.name == MARK:
-            builder, role = (backward, Role.BACKWARD) if op.params else (builder, role)
-        elif not (op.effect and not op.outputs and "rematted_computation" in op.tag.scope):
-            placed = replace(op.tag, role=role, chunk=tag.chunk)
-            copies = builder.copy(op, [env[value] for value in op.inputs], placed)
-            env.update(zip(op.outputs, copies, strict=True))
+            past_mark |= bool(op.params)
+            continue
+        late = past_mark and results.isdisjoint(op.outputs)
+        builder, role = (backward, Role.BACKWARD) if late else (first_job, first)
+        placed = replace(op.tag, role=role, chunk=tag.chunk)
+        copies = builder.copy(op, [env[value] for value in op.inputs], placed)
+        env.update(zip(op.outputs, copies, strict=True))
 
-    count = len(program.outputs)
     for old, new in zip(program.outputs, both.outputs[:count], strict=True):
         like = program.producers[old]
         if like.name == "result":
@@ -159,6 +161,20 @@ def _add_chunk(
     body.forward[:0] = forward.ops
     body.backward += backward.ops
     body.gradients[:0] = gradients
+
+
+def _without_repeated_effects(program: Program, recomputed: bool) -> Program:
+    """A print or a callback has fired in the forward pass, and doesn't again under remat."""
+    ops = []
+    for op in program.ops:
+        again = recomputed or "rematted_computation" in op.tag.scope
+        if op.effect and op.name in ("scan", "while", "cond"):
+            bodies = tuple(_without_repeated_effects(body, again) for body in op.bodies)
+            effect = any(inner.effect for body in bodies for inner in body.ops)
+            ops.append(replace(op, bodies=bodies, effect=effect))
+        elif op.outputs or not (op.effect and again):
+            ops.append(op)
+    return program.with_ops(ops)
 
 
 def _identity(
@@ -206,13 +222,28 @@ def _trace_both_ways(
         return [*outputs, *pull_back(list(args[len(given) :]))]
 
     try:
-        return trace(both, [*program.inputs, *driven], final=True, platform=platform)
+        traced = trace(both, [*program.inputs, *driven], final=True, platform=platform)
+    except jax.errors.UnexpectedTracerError:
+        raise _closure_refusal(program) from None
     except NotImplementedError as error:
         effects = [op for op in program.walk() if op.effect and not op.bodies]
         if not (remat and effects):
             raise
         message = f"remat would run {effects[0].name} twice. Turn one of them off. ({error})"
         raise JaxpipeError(located(message, effects[0].tag.where)) from None
+    if any(isinstance(op.params.get("value"), jax.core.Tracer) for op in traced.walk()):
+        raise _closure_refusal(program)
+    return traced
+
+
+def _closure_refusal(program: Program) -> JaxpipeError:
+    """JAX traces a derivative's rule late, when what it closed over is gone."""
+    where = next((op.tag.where for op in program.walk() if op.name in CUSTOM_DERIVATIVES), "")
+    message = (
+        "The rule of a custom_jvp or custom_vjp closes over a traced value. Pass that value to the "
+        "function as an argument, and in a custom_vjp save it as a residual."
+    )
+    return JaxpipeError(located(message, where))
 
 
 def _sum(builder: Builder, terms: Sequence[Value], tag: Tag) -> Value:

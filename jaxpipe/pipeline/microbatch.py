@@ -147,10 +147,10 @@ class _Loop:
         wanted = _reductions(reduce, shapes)
         mean = "sum" if self.weight is None else "weighted"
         kinds = [{"mean": mean, "concat": "stack"}.get(name, name) for name in wanted]
-        consts = list(jaxpr.consts)
+        consts, coefficients = list(jaxpr.consts), self.coefficients(batch)
         totals = loop_p.bind(
             jnp.asarray(1.0 if seed is None else seed, "float32"),
-            self.coefficients(batch),
+            coefficients,
             *trained,
             *consts,
             *jax.tree.leaves(stacked),
@@ -160,7 +160,12 @@ class _Loop:
             kinds=(*kinds, *[mean] * len(trained)),
         )
         finished = map(self.finish, wanted, totals, results)
-        grads = jax.tree.unflatten(trained_tree, map(self.mean, totals[len(results) :]))
+        means = list(map(self.mean, totals[len(results) :]))
+        if self.weight is not None:
+            # A term of the weights alone is differentiated after the loop, where 0 × inf is a NaN.
+            counts = jnp.any(coefficients != 0)
+            means = [jnp.where(counts, x, 0) for x in means]
+        grads = jax.tree.unflatten(trained_tree, means)
         return jax.tree.unflatten(result_tree, finished), grads[0] if grads else None
 
     def coefficients(self, batch: Any) -> jax.Array:
@@ -254,7 +259,17 @@ def _stack(arguments: Sequence[tuple[str, Any]], length: int) -> list[Any]:
             f"{other} the batch to {rows + length - rows % length} rows and pass weight=."
         )
     trees = [tree for _, tree in arguments]
-    return jax.tree.map(lambda x: jnp.reshape(x, (length, rows // length, *x.shape[1:])), trees)
+    return jax.tree.map(functools.partial(_cut_rows, length), trees)
+
+
+def _cut_rows(length: int, x: Any) -> jax.Array:
+    """On an Explicit mesh, the axes that split the rows go on splitting each micro-batch's."""
+    shape, sharding = (length, len(x) // length, *x.shape[1:]), jax.typeof(x).sharding
+    if not (axes := sharding.spec[0]):
+        return jnp.reshape(x, shape)
+    parts = len(x) // sharding.shard_shape(x.shape)[0]
+    spec = jax.P(None, None if shape[1] % parts else axes, *sharding.spec[1:])
+    return jnp.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
 
 def _fold_in(tree: Any, index: Any) -> Any:
