@@ -230,3 +230,17 @@ def test_a_users_checkpoint_keeps_its_saving(ranks):
         return step.lower(params, normal(2, 1024, 4)).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(jax.checkpoint(wide)) < 0.5 * memory(wide)
+
+
+def test_a_cast_under_a_checkpoint_doesnt_round_the_summed_gradient():
+    @jax.checkpoint
+    def layer(w, x):
+        return x @ w.astype("bfloat16")
+
+    def loss_fn(params, x):
+        return layer(params[1], layer(params[0], x)).astype("float32").sum()
+
+    # Each micro-batch's gradient is exact in bfloat16, and their sum, 257, is not.
+    x, params = jnp.array([[256], [1]], "bfloat16"), [np.ones((1, 1), "float32")] * 2
+    step = jp.parallelize(jp.make_mesh(pipe=2))(jp.value_and_grad(loss_fn, microbatches=2))
+    assert [grad.item() for grad in step(params, x)[1]] == [128.5, 128.5]

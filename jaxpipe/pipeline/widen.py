@@ -32,6 +32,8 @@ def widen(
             results: Sequence[Value] = [
                 _cast(builder, env[op.inputs[0]], _wide(op.outputs[0]), tag)
             ]
+        elif widened and op.name == "optimization_barrier":  # A checkpoint's, with no use here.
+            results = [env[value] for value in op.inputs]
         elif widened and op.name in _ANY_TYPE:
             inputs = [_cast(builder, env[value], _wide(value), tag) for value in op.inputs]
             outputs = [replace(value, dtype=_wide(value)) for value in op.outputs]

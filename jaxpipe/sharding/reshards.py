@@ -284,16 +284,16 @@ def apply_together(moves: Sequence[Move], xs: Sequence[Any]) -> list[Any]:
     kind, axes = moves[0].kind, moves[0].axes
     if kind == "psum_scatter":
         xs = [_cut(x, axes, _moved(move.layout, axes)) for move, x in zip(moves, xs, strict=True)]
-    kept = int(kind == "psum_scatter")
-    shapes = [jnp.shape(x)[kept:] for x in xs]
-    flat = jnp.concatenate([lax.collapse(jnp.atleast_1d(x), kept) for x in xs], -1)
-    collective: Any = getattr(lax, kind)
-    moved = collective(flat, axes)
-    parts = lax.split(moved, list(map(math.prod, shapes)), moved.ndim - 1)
-    parts = [x.reshape(x.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
+    # A row for each device's block, or one row. The TPU compiler can crash on a bare vector.
+    rows = len(xs[0]) if kind == "psum_scatter" else 1
+    shapes = [jnp.shape(x)[kind == "psum_scatter" :] for x in xs]
+    sizes = list(map(math.prod, shapes))
+    flat = jnp.concatenate([jnp.reshape(x, (rows, n)) for x, n in zip(xs, sizes, strict=True)], 1)
+    moved = lax.psum(flat, axes) if kind == "psum" else getattr(lax, kind)(flat, axes, tiled=True)
+    each = zip(moves, lax.split(moved, sizes, 1), shapes, strict=True)
     if kind != "all_gather":
-        return parts
-    return [_join(x, axes, _moved(m.source, axes)) for m, x in zip(moves, parts, strict=True)]
+        return [x.reshape(shape) for _, x, shape in each]
+    return [_join(x.reshape(len(x), *shape), axes, _moved(m.source, axes)) for m, x, shape in each]
 
 
 def _moved(layout: Layout, axes: Axes) -> dict[int, Axes]:
