@@ -15,7 +15,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jaxpipe.ir.evaluate import evaluate, run_op, scan_parts
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.pipeline import reductions
-from jaxpipe.pipeline.buffers import TILE, Place, Wire
+from jaxpipe.pipeline.buffers import TILE, Place, Pool, Wire
 from jaxpipe.pipeline.machine import Machine
 from jaxpipe.pipeline.routines import Added, Operand, Routine, Sent, Sink, Stored
 
@@ -135,7 +135,8 @@ def index(x: Any, i: Any) -> Any:
 
 def load(buffer: Any, place: Place, start: Any, shape: tuple[int, ...], layer: Any = None) -> Any:
     """The array of `shape` at `place`, or that `layer` of the stack there."""
-    block, size = _in_order(_slice(buffer, *place.block(start, shape, layer))), math.prod(shape)
+    block = _in_order(_slice(buffer, *place.block(start, shape, layer)), place.pool)
+    size = math.prod(shape)
     if grid := place.tiles(shape):
         return block.reshape(*grid, *TILE).swapaxes(1, 2).reshape(shape)
     return (block if block.size == size else block.ravel()[:size]).reshape(shape)
@@ -156,10 +157,19 @@ def _as_block(x: Any, place: Place, start: Any, layer: Any) -> tuple[Sequence[An
         x = lax.reshape(x, (grid[0], TILE[0], grid[1], TILE[1])).swapaxes(1, 2)
     elif spare := math.prod(shape) - jnp.size(x):
         x = jnp.pad(jnp.ravel(x), (0, spare))
-    return first, _in_order(lax.reshape(x, shape))
+    return first, _in_order(lax.reshape(x, shape), place.pool)
 
 
-def _in_order(block: Any) -> Any:
-    """Left to choose, a TPU lays a pool of tiles out differently for each job, and copies it."""
-    is_tiles = block.shape[1:] == TILE and not jnp.issubdtype(block.dtype, jax.dtypes.prng_key)
-    return with_layout_constraint(block, Layout((0, 1, 2))) if is_tiles else block
+def _in_order(block: Any, pool: Pool) -> Any:
+    """Left to choose, a TPU lays a pool out differently for each job, and copies it between them.
+
+    The two dimensions that fill a tile best go last.
+    """
+    if not pool.on_tpu or len(pool.row) < 2 or jnp.issubdtype(pool.dtype, jax.dtypes.prng_key):
+        return block
+    free, last = list(range(1, block.ndim)), list[int]()
+    for side in reversed(TILE):
+        filled = {dim: n / (n + -n % side or 1) for dim, n in enumerate(pool.row, 1)}
+        last.insert(0, max(reversed(free), key=filled.__getitem__))
+        free.remove(last[0])
+    return with_layout_constraint(block, Layout((0, *free, *last)))

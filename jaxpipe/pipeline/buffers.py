@@ -22,8 +22,8 @@ from jaxpipe.schedules import Job, Table
 Task = tuple[Any, int]
 """A job's kind and chunk: the code that it runs on whichever micro-batch."""
 
-Lane = tuple[int, ...] | None
-"""The shape of a row in a buffer of flattened values. None keeps values in their own shapes."""
+Lane = tuple[int, ...]
+"""The shape of a row in a buffer of flattened values."""
 
 TILE = 8, 128
 """How a TPU's memory holds a matrix. Flattening one in that order moves nothing."""
@@ -37,6 +37,7 @@ class Pool(NamedTuple):
     use: Hashable
     row: tuple[int, ...]
     dtype: Any
+    on_tpu: bool
     number: int = 0
 
     @property
@@ -168,13 +169,16 @@ def allocate(body: Program, table: Table, lane: Lane) -> Buffers:
     parts = []
     for use, bundles in by_use.items():
         lay_out = _inbox if isinstance(use, Wire) else _stash
-        shaped, flat = (lay_out(bundles, spans, option) for option in (None, lane))
+        shaped, flat = (
+            lay_out({b: pack(b.values, use, lane, flatten) for b in bundles}, spans)
+            for flatten in (False, True)
+        )
         parts.append(flat if shaped.nbytes > _WORTH_FLATTENING * flat.nbytes else shaped)
     fields = "places", "rows", "starts", "slots", "inboxes"
     return Buffers(*({k: v for part in parts for k, v in getattr(part, f).items()} for f in fields))
 
 
-def pack(values: Iterable[Value], use: Hashable, lane: Lane) -> dict[Value, Place]:
+def pack(values: Iterable[Value], use: Hashable, lane: Lane, flatten: bool) -> dict[Value, Place]:
     """Puts `values` one after the other, each in the pool for its type.
 
     In a stash that isn't flattened, each has a pool to itself. Then no offset is compiled into the
@@ -183,8 +187,8 @@ def pack(values: Iterable[Value], use: Hashable, lane: Lane) -> dict[Value, Plac
     ends: Counter[Pool] = Counter()
     places = {}
     for value in values:
-        pool, rows = pool_for(value, use, lane)
-        if lane is None and not isinstance(use, Wire):
+        pool, rows = pool_for(value, use, lane, flatten)
+        if not flatten and not isinstance(use, Wire):
             places[value] = Place(pool._replace(number=ends[pool]), 0, rows)
         else:
             places[value] = Place(pool, ends[pool], rows)
@@ -192,22 +196,23 @@ def pack(values: Iterable[Value], use: Hashable, lane: Lane) -> dict[Value, Plac
     return places
 
 
-def pool_for(value: Value, use: Hashable, lane: Lane) -> tuple[Pool, int]:
-    if lane is None or value.is_key or not value.size:
-        return Pool(use, value.shape, value.dtype), 1
-    return Pool(use, lane, value.dtype), -(-value.size // math.prod(lane))
+def pool_for(value: Value, use: Hashable, lane: Lane, flatten: bool) -> tuple[Pool, int]:
+    if not flatten or value.is_key or not value.size:
+        return Pool(use, value.shape, value.dtype, lane == TILE), 1
+    return Pool(use, lane, value.dtype, lane == TILE), -(-value.size // math.prod(lane))
 
 
 def _extent(places: Mapping[Value, Place]) -> dict[Pool, int]:
     return {place.pool: place.offset + place.rows for place in places.values()}
 
 
+_Places = Mapping[Bundle, Mapping[Value, Place]]
 _Spans = Mapping[Bundle, Sequence[tuple[int, int]]]
 
 
-def _inbox(bundles: Sequence[Bundle], spans: _Spans, lane: Lane) -> Buffers:
+def _inbox(places: _Places, spans: _Spans) -> Buffers:
     """A wire's payload has room for any one of its bundles. Its inbox holds whole payloads."""
-    places = {bundle: pack(bundle.values, bundle.use, lane) for bundle in bundles}
+    bundles = list(places)
     rows: dict[Pool, int] = {}
     for packed in places.values():
         rows |= {pool: max(n, rows.get(pool, 0)) for pool, n in _extent(packed).items()}
@@ -219,8 +224,7 @@ def _inbox(bundles: Sequence[Bundle], spans: _Spans, lane: Lane) -> Buffers:
     return Buffers(places, rows, {}, slots, {wire: _count(slots) + 1})
 
 
-def _stash(bundles: Sequence[Bundle], spans: _Spans, lane: Lane) -> Buffers:
-    places = {bundle: pack(bundle.values, bundle.use, lane) for bundle in bundles}
+def _stash(places: _Places, spans: _Spans) -> Buffers:
     lengths: dict[tuple[Pool, int], dict[Bundle, int]] = defaultdict(dict)
     for bundle, packed in places.items():
         for pool, length in _extent(packed).items():

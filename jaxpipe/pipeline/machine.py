@@ -129,7 +129,7 @@ def _pool_totals(loop: Op, lane: Lane) -> dict[int, Place]:
     ends: dict[tuple[Pool, int], int] = defaultdict(int)
     places = {}
     for i in sorted(sums, key=lambda i: -len(ranks[i])):
-        pool, rows = pool_for(loop.outputs[i], "totals", lane)
+        pool, rows = pool_for(loop.outputs[i], "totals", lane, flatten=True)
         offset = max(ends[pool, rank] for rank in ranks[i])
         ends.update({(pool, rank): offset + rows for rank in ranks[i]})
         places[i] = Place(pool, offset, rows)
