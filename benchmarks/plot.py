@@ -41,7 +41,9 @@ def draw(table: dict[str, Any], speed: Axes, memory: Axes) -> None:
     """Every speed is against `jax.jit` on one device, PyTorch's too."""
     seconds = table["details"]["seconds"]
     plain = next(iter(seconds.values()))
-    rows = [row for row in table["rows"] if not row["contender"].endswith(("device", "rank"))]
+    rows = [
+        row for row in table["rows"] if not row["contender"].endswith(("device", "rank", "core"))
+    ]
     for y, row in enumerate(rows):
         color = OURS if "limit" in row else PEERS
         ratios = np.divide(plain, seconds[row["contender"]])

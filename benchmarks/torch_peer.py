@@ -3,6 +3,7 @@
 They use PyTorch's fused attention and fused AdamW, and stages that are balanced by cost.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -71,7 +72,7 @@ class Stage(nn.Module):
         return F.linear(_normalize(x), self.embed) if self.projects else x
 
 
-class Trainer:
+class Trainer(ABC):
     """This process's stages, with their optimizer and the batch."""
 
     def __init__(self, model: Transformer, microbatches: int, stages: list[Stage]) -> None:
@@ -97,8 +98,9 @@ class Trainer:
         self.differentiate()
         self.optimizer.step()
 
+    @abstractmethod
     def differentiate(self) -> None:
-        raise NotImplementedError
+        """Fills in the gradients, and `losses`."""
 
     def compare(self, reference: Reference) -> Iterator[tuple[str, Any, Any]]:
         """The name, value and expected value of all that this process holds."""
