@@ -418,7 +418,8 @@ def random_weights(make):
 
 
 def test_linen_layers():
-    nn = pytest.importorskip("flax.linen")
+    from flax import linen as nn
+
     model = nn.Sequential([nn.Conv(8, (3,)), nn.LayerNorm(), nn.gelu, nn.Dense(2)])
     params = random_weights(lambda: model.init(jax.random.key(0), X))
     eqns = check(lambda p, x: (model.apply(p, x) ** 2).mean(), params, X, level="O2")
@@ -426,7 +427,8 @@ def test_linen_layers():
 
 
 def test_nnx_layers():
-    nnx = pytest.importorskip("flax.nnx")
+    from flax import nnx
+
     model = random_weights(
         lambda: nnx.MultiHeadAttention(2, 8, use_bias=False, decode=False, rngs=nnx.Rngs(0))
     )
@@ -434,7 +436,8 @@ def test_nnx_layers():
 
 
 def test_equinox_layers():
-    eqx = pytest.importorskip("equinox")
+    import equinox as eqx
+
     model = eqx.filter_eval_shape(eqx.nn.MLP, 8, 2, 8, 1, key=jax.random.key(0))
     model = jax.tree.map(lambda x: x if callable(x) else normal(*x.shape), model)
 

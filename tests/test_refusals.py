@@ -132,7 +132,7 @@ def test_the_decorator_without_a_mesh():
 
 
 def test_a_change_in_place_that_isnt_returned():
-    nnx = pytest.importorskip("flax.nnx")
+    from flax import nnx
 
     def fn(model, x):
         return model(x).sum()
