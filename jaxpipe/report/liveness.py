@@ -128,7 +128,19 @@ def _scratch(op: Op) -> int:
     if op.name == "scan":
         stacked = op.body.outputs[op.params["carries"] :]
         return _iteration(op.body, scan_parts(op, op.body.inputs)[2], stacked)
+    if op.name == "select_and_scatter_add":  # Max pooling's gradient: an index for each dimension.
+        return 4 * op.outputs[0].ndim * op.outputs[0].size
+    if op.name == "conv_general_dilated":
+        return _transposed_bytes(op.params.get("whole", op), [*op.inputs, *op.outputs])
     return max(map(_peak, op.bodies), default=0)
+
+
+def _transposed_bytes(conv: Op, arrays: Sequence[Value]) -> int:
+    """XLA convolves with channels last, and copies each array that has another order."""
+    last = arrays[0].ndim - 1
+    image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    each = zip(arrays, conv.params["dimension_numbers"], (image, kernel, image), strict=True)
+    return sum(value.nbytes for value, order, native in each if tuple(order) != native)
 
 
 def _pipeline_scratch(loop: Op, machine: Machine) -> int:
