@@ -28,8 +28,8 @@ from helpers import (
 from jax import lax
 
 import jaxpipe as jp
+from benchmarks.limits import loop_of
 from jaxpipe import compiler
-from jaxpipe.ir.loop import loops
 from jaxpipe.ir.program import Role, Value
 from jaxpipe.ir.trace import LOOP, from_jaxpr
 from jaxpipe.ir.verify import BrokenProgram, check_guards, verify
@@ -229,8 +229,7 @@ def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emi
     params["rest"] = mlp([256, 700, 128, 8])
     mesh, batch = jp.make_mesh(pipe=2), regression(128)
     step, _ = check_gradient(loss_fn, mesh, params, batch, schedule=schedule)
-    [loop] = loops(step._executable((params, batch), {})[0].compilation.program)
-    machine = loop.params["machine"]
+    machine = loop_of(step, params, batch).params["machine"]
     assert machine.pooled
     assert {type(end) for ends in machine.streamed.values() for end in ends.values()} == {
         Added,
@@ -249,8 +248,7 @@ def test_a_pool_of_more_entries_than_an_index_can_count():
     step = jp.parallelize(jp.make_mesh(pipe=2), schedule="gpipe")(
         jp.value_and_grad(loss_fn, microbatches=4)
     )
-    [loop] = loops(step._executable((params, x), {})[0].compilation.program)
-    machine = loop.params["machine"]
+    machine = loop_of(step, params, x).params["machine"]
     assert machine.pooled and machine.jobs.min() == -1
     assert max({**machine.buffers.rows, **machine.pool_rows}.values()) < 2**31
 

@@ -21,6 +21,7 @@ from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
+from benchmarks.limits import total_bytes
 from jaxpipe.report.names import compact
 
 ADAM = optax.adam(1e-3)
@@ -199,11 +200,10 @@ def test_idle_time_of_equal_chunks():
 def test_memory_is_near_the_compilers(width, length, options):
     params, mesh = stacked(transformer(4, width)), jp.make_mesh(pipe=2, data=2)
     step, args = training(mesh, lm_loss, params, tokens(16, length), schedule="gpipe", **options)
-    memory, xla = step.plan(*args).memory, step.lower(*args).compile().memory_analysis()
-    results = xla.output_size_in_bytes - xla.alias_size_in_bytes
-    assert memory.arguments == pytest.approx(xla.argument_size_in_bytes, rel=0.01)
-    total = xla.argument_size_in_bytes + results + xla.temp_size_in_bytes
-    assert memory.total == pytest.approx(total, rel=0.2)
+    memory, compiled = step.plan(*args).memory, step.lower(*args).compile()
+    arguments = compiled.memory_analysis().argument_size_in_bytes
+    assert memory.arguments == pytest.approx(arguments, rel=0.01)
+    assert memory.total == pytest.approx(total_bytes(compiled), rel=0.2)
 
 
 def test_chunks_name_their_weights():

@@ -21,7 +21,7 @@ MARK = "boundary"
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 _CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "eval_jaxpr"})
-_IDENTITIES = frozenset({"stage", "copy", "copy_p"})
+_IDENTITIES = frozenset({"stage", "copy", "copy_p", retype_p.name})
 _LAYOUT_CASTS = frozenset({"mesh_cast", "pvary"})
 _ONLY_FOR_DERIVATIVES = frozenset({"stop_gradient", "name"})
 _CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
@@ -106,11 +106,7 @@ class _Reader:
 
     def equation(self, eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
-        if (
-            name in _IDENTITIES
-            or name == retype_p.name
-            or (self.final and name in _ONLY_FOR_DERIVATIVES)
-        ):
+        if name in _IDENTITIES or (self.final and name in _ONLY_FOR_DERIVATIVES):
             return args
         if name in _LAYOUT_CASTS and not self.keep_layouts:
             return args
