@@ -1,6 +1,6 @@
 """Turn a JAX train step into a pipelined, sharded program with one decorator."""
 
-from jaxpipe.api.annotations import boundary, shard
+from jaxpipe.api.annotations import as_kernel, boundary, shard
 from jaxpipe.api.microbatch import microbatched, value_and_grad
 from jaxpipe.api.step import Step, parallelize
 from jaxpipe.errors import JaxpipeError, JaxpipeWarning
@@ -14,8 +14,10 @@ from jaxpipe.runtime.transfer import gather, reshard
 from jaxpipe.schedules import Schedule
 from jaxpipe.sharding.rule import Rule, Shard
 from jaxpipe.sharding.rules import register_rule
+from jaxpipe.target.hardware import Hardware
 
 __all__ = [
+    "Hardware",
     "JaxpipeError",
     "JaxpipeWarning",
     "Op",
@@ -25,6 +27,7 @@ __all__ = [
     "Shard",
     "Step",
     "Value",
+    "as_kernel",
     "autocast",
     "boundary",
     "gather",

@@ -1,5 +1,9 @@
-"""`boundary` and `shard`: identity functions that tell the compiler something about a value."""
+"""`boundary`, `shard` and `as_kernel`: they tell the compiler something, and change no result."""
 
+import functools
+import math
+import numbers
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -7,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.primitives import constraint_p, mark_p
+from jaxpipe.ir.scopes import DeclaredKernel
 from jaxpipe.ir.source import users_line
 from jaxpipe.trees import named_leaves
 
@@ -62,3 +67,41 @@ def shard(x: Any, spec: PartitionSpec) -> Any:
             message = f"shard takes arrays, but {name} is a {type(leaf).__name__}."
             raise JaxpipeError(message, where=users_line())
     return jax.tree.map(lambda leaf: constraint_p.bind(leaf, spec=spec), x)
+
+
+def as_kernel(fn: Callable[..., Any], *, flops: float = 1.0) -> Callable[..., Any]:
+    """`jax.checkpoint(fn)`, which a plan counts as one fused kernel, and its backward as another.
+
+    It stands in for a kernel that can't be traced where you plan, such as cuDNN's attention on a
+    laptop. Nothing inside it counts as being in memory. **It is not fused when it runs.**
+
+    >>> def attend(q, k, v):
+    ...     return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    >>> on_a_chip = jp.parallelize(jax.sharding.AbstractMesh((1,), ("data",)), hardware="h100")
+    >>> q = jax.ShapeDtypeStruct((1, 8192, 8, 128), jnp.bfloat16)
+    >>> plain = on_a_chip(attend).plan(q, q, q)
+    >>> fused = on_a_chip(jp.as_kernel(attend, flops=0.5)).plan(q, q, q)
+    >>> plain.memory.total > 2**30, fused.memory.total == 4 * 2**24
+    (True, True)
+
+    Args:
+      fn: A function of arrays that computes what the kernel does.
+      flops: The share of its operations that the kernel does, such as 0.5 for causal attention.
+
+    Returns:
+      A function with the arguments and results of `fn`.
+    """
+    if not callable(fn):
+        message = f"as_kernel takes a function, not a {type(fn).__name__}."
+        raise JaxpipeError(message, where=users_line())
+    if isinstance(flops, bool) or not isinstance(flops, numbers.Real) or not 0 < flops < math.inf:
+        message = f"flops={flops!r}. Pass a positive factor, such as 0.5 for causal attention."
+        raise JaxpipeError(message, where=users_line())
+    scope = DeclaredKernel(getattr(fn, "__name__", "kernel"), float(flops)).scope
+
+    @functools.wraps(fn)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with jax.named_scope(scope):
+            return fn(*args, **kwargs)
+
+    return jax.checkpoint(kernel)

@@ -64,7 +64,7 @@ def _could_be_raw_keys(leaf: Any) -> bool:
 def _key_types(fn: Callable[..., Any], arrays: Mapping[int, Any]) -> dict[int, Any]:
     """The type of key that `fn(arrays)` makes of each array that it uses as raw keys."""
     program = prune(
-        from_jaxpr(jax.make_jaxpr(fn)(arrays), final=True, platform=Platform.default().name)
+        from_jaxpr(jax.make_jaxpr(fn)(arrays), final=True, platform=Platform.current().name)
     )
     found: dict[int, Any] = {}
     arithmetic: dict[Op, set[int]] = defaultdict(set)  # The arrays that each such op combines.

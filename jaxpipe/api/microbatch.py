@@ -200,7 +200,7 @@ class _Loop:
         slices = jax.tree.map(_slice_type, stacked)
         jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(differentiated, *slices)
         trained = jax.tree.leaves(differentiated)
-        program = prune(from_jaxpr(jaxpr, final=False, platform=Platform.default().name))
+        program = prune(from_jaxpr(jaxpr, final=False, platform=Platform.current().name))
         if self.length > 1:
             warn_of_equal_draws(program, len(trained))
         fp8_state = find_fp8_state(differentiated, program)

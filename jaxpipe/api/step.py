@@ -18,6 +18,7 @@ from jaxpipe.report import Plan, make_plan
 from jaxpipe.runtime.executable import Executable
 from jaxpipe.runtime.initialize import initialize
 from jaxpipe.schedules import Schedule
+from jaxpipe.target.hardware import Hardware
 from jaxpipe.trees import argnums
 
 _MOST_CALLS = 128
@@ -38,6 +39,7 @@ def parallelize(
     cut: Cut = "auto",
     remat: Remat = False,
     zero_axis: str | None = None,
+    hardware: str | Hardware | None = None,
     donate_argnums: int | Sequence[int] = (),
     static_argnums: int | Sequence[int] = (),
 ) -> Callable[[Callable[..., Any]], "Step"]:
@@ -72,6 +74,9 @@ def parallelize(
         `{regex: chunk}`, which pins the layers that match.
       remat: True or a `jax.checkpoint` policy, to recompute activations in the backward job.
       zero_axis: The axis over which optimizer state and reduced gradients are split (ZeRO).
+      hardware: A name, such as "h100" or "v5p", or a `Hardware`. The cut, the schedule and the plan
+        go by its figures. None takes it from the mesh's devices. For an `AbstractMesh`, it also
+        decides the platform that `Step.plan` and `Step.lower` build for.
       donate_argnums: As in `jax.jit`.
       static_argnums: As in `jax.jit`.
 
@@ -88,6 +93,7 @@ def parallelize(
         cut=cut,
         remat=remat,
         zero_axis=zero_axis,
+        hardware=hardware,
         donate_argnums=donate_argnums,
         static_argnums=static_argnums,
     )

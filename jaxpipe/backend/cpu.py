@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +15,8 @@ from jaxpipe.ir.program import Op, Program
 def adapt_to_cpus(program: Program) -> Program:
     def adapt(op: Op) -> Op:
         if op.bodies:
-            return replace(op, bodies=tuple(map(adapt_to_cpus, op.bodies)))
+            bodies = (body.once(adapt_to_cpus, partial(adapt_to_cpus, body)) for body in op.bodies)
+            return replace(op, bodies=tuple(bodies))
         if isinstance(op, Barrier) and compat.CPU_DROPS_BARRIERS:
             return op.specialized(_ArithmeticBarrier)
         return op.specialized(_WeightGradientProduct) if _contracts_rows(op) else op

@@ -89,6 +89,10 @@ class Place(NamedTuple):
         mixed = stack.ndim == 2 and self._tiles(stack.shape)
         return stack.shape == self.buffer.row or (in_rows and not mixed)
 
+    def is_tiled(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of `shape` lies here as a TPU's tiles, and not in its own shape."""
+        return self.buffer.row == TPU_TILE != shape
+
     def load(
         self, array: Any, start: Any, shape: tuple[int, ...], platform: Platform, layer: Any = None
     ) -> Any:

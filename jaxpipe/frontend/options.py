@@ -14,6 +14,7 @@ from jaxpipe import schedules
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.loop import Placement
 from jaxpipe.schedules import Schedule
+from jaxpipe.target.hardware import Hardware
 from jaxpipe.target.target import Target
 from jaxpipe.trees import accepts
 
@@ -34,6 +35,7 @@ class Options:
     cut: Cut
     remat: Remat
     zero_axis: str | None
+    hardware: str | Hardware | None
     donate_argnums: int | Sequence[int]
     static_argnums: int | Sequence[int]
 
@@ -67,11 +69,14 @@ class Options:
                 f"zero_axis={self.zero_axis!r} must be an axis of the mesh other than the pipe "
                 f"axis. Those are {others}."
             )
+        _ = self.target  # This refuses an unknown name of hardware.
         _check_cut(self.cut, len(self.placement) if self.has_pipe_axis else None)
 
     @cached_property
     def target(self) -> Target:
-        return Target.of(self.mesh, self.pipe_axis)
+        given = self.hardware
+        hardware = given if isinstance(given, Hardware | None) else Hardware.named(given)
+        return Target.of(self.mesh, self.pipe_axis, hardware)
 
     @property
     def has_pipe_axis(self) -> bool:

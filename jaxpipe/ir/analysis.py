@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -62,7 +63,7 @@ def _taint_loop(op: Iteration, flags: list[bool], visit: Visitor, guarded: bool)
 def signature(op: Op) -> Hashable:
     """Equal for two ops only if they compute the same from the same operands."""
     results = tuple((value.shape, value.dtype, value.weak) for value in op.outputs)
-    bodies = tuple(map(program_signature, op.bodies))
+    bodies = tuple(body.once(signature, partial(program_signature, body)) for body in op.bodies)
     parameters = _activation(op) or _frozen(op.params), _frozen(op.attributes()), op.context
     return type(op).__qualname__, op.name, op.primitive, parameters, results, bodies
 

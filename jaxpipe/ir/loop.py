@@ -19,7 +19,7 @@ from jaxpipe.ir.ops import Alias
 from jaxpipe.ir.primitives import loop_p
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.reductions import Reduction, accumulate
-from jaxpipe.schedules import Costs, Job, Table
+from jaxpipe.schedules import Job, Table
 from jaxpipe.schedules.jobs import KINDS, Kind
 
 Placement = tuple[int, ...]
@@ -116,6 +116,15 @@ class Loop(Op):
         return self.coefficients.shape[0]
 
     @property
+    def trips(self) -> int:
+        return self.microbatches
+
+    @property
+    def summands(self) -> Sequence[Value]:
+        """Values with the types of what one micro-batch gives to the accumulators."""
+        return self.body.outputs
+
+    @property
     def operands(self) -> dict[Value, Value]:
         """The operand behind each input of the body."""
         return dict(zip(self.body.inputs, self.body_operands(), strict=True))
@@ -186,6 +195,10 @@ class TracedLoop(Loop):
     def trained_inputs(self) -> Sequence[Value]:
         return self.body.inputs[: self.trained]
 
+    @property
+    def summands(self) -> Sequence[Value]:
+        return *self.body.outputs, *self.trained_inputs
+
     def run(self, *args: Any) -> Sequence[Any]:
         jaxpr = jax.make_jaxpr(partial(evaluate, self.body))(*(v.struct for v in self.body.inputs))
         return loop_p.bind(
@@ -199,8 +212,6 @@ class Pipeline(Loop):
 
     Attributes:
       table: Which job each rank runs in each tick.
-      costs: The estimated cost of each task, on which the table was chosen.
     """
 
     table: Table
-    costs: Costs

@@ -125,6 +125,10 @@ class Scan(Iteration):
     unroll: int | bool
 
     @property
+    def trips(self) -> int:
+        return self.length
+
+    @property
     def order(self) -> range:
         """The positions in the stacks, in the order in which the steps read them."""
         return range(self.length)[:: -1 if self.reverse else 1]

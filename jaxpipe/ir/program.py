@@ -6,7 +6,7 @@ import contextlib
 import enum
 import gc
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -24,6 +24,7 @@ from jaxpipe.ir.source import describe_source
 from jaxpipe.ir.traits import Trait, names_with
 from jaxpipe.trees import is_key
 
+Made = TypeVar("Made")
 AnyOp = TypeVar("AnyOp", bound="Op")
 
 
@@ -212,6 +213,11 @@ class Op:
         """The only body, or the step of a `while`."""
         return self.bodies[-1]
 
+    @property
+    def trips(self) -> int:
+        """How often one run of the op runs its body. A `while` counts as running it once."""
+        return 1
+
     def body_operands(self) -> Sequence[Value]:
         """The operand behind each input of a body. A `cond`'s index, for example, is not one."""
         return self.inputs[len(self.inputs) - len(self.body.inputs) :]
@@ -272,6 +278,20 @@ class Program:
             for value in dict.fromkeys(op.inputs):
                 found[value].append(op)
         return found
+
+    @cached_property
+    def _memo(self) -> dict[Hashable, Any]:
+        return {}
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """`make()`, or what that gave when this program was last asked with an equal `key`.
+
+        Like chunks of a stack of layers share their scans' bodies. A pass that goes through here
+        works on such a body once, and its results share what it made of the body in turn.
+        """
+        if key not in self._memo:
+            self._memo[key] = make()
+        return self._memo[key]
 
     def find(self, kind: type[AnyOp]) -> list[AnyOp]:
         """The ops of the class `kind`, without those nested in others."""

@@ -1,6 +1,6 @@
 """The tools that passes build programs with."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -75,6 +75,25 @@ def as_body(op: Op, tag: Tag | None = None) -> Program:
     return builder.program(inputs, builder.copy(op, inputs, tag))
 
 
+def alike_once(scans: Sequence[Scan], key: Hashable, make: Callable[[], Sequence[Op]]) -> list[Op]:
+    """The scans that `make` gives in place of `scans`, made once for all with the same bodies.
+
+    `key` must hold all else that they depend on. The n-th of them takes the tag of the n-th of
+    `scans`, or of the last.
+    """
+    values = [value for scan in scans for value in (*scan.inputs, *scan.outputs)]
+    numbers = {value: i for i, value in enumerate(values)}
+    forms = tuple((scan.body, scan.context, *scan.attributes().values()) for scan in scans)
+    links = tuple((numbers[value], value.weak, value.layout) for value in values)
+    first, made = scans[0].body.once((key, forms, links), lambda: (values, make()))
+    new, ops = dict(zip(first, values, strict=True)), []
+    for i, op in enumerate(made):
+        outputs = [new.setdefault(value, value.fresh()) for value in op.outputs]
+        tag = scans[min(i, len(scans) - 1)].tag
+        ops.append(op.rewired([new[value] for value in op.inputs], outputs, tag))
+    return ops
+
+
 def descendants(ops: Iterable[Op], roots: Iterable[Value]) -> set[Value]:
     """`roots` and every value computed from them."""
     found = set(roots)
@@ -134,7 +153,10 @@ def _prune_inside(op: Scan | Cond | Barrier, used: list[bool], marks: bool) -> O
     """`op` with only its `used` results, and only the operands that those need."""
     if isinstance(op, Barrier):
         return op.rewired(select(op.inputs, used), select(op.outputs, used), op.tag)
-    return _prune_scan(op, used, marks) if isinstance(op, Scan) else _prune_cond(op, used, marks)
+    if isinstance(op, Cond):
+        return _prune_cond(op, used, marks)
+    [pruned] = alike_once([op], (prune, *used, marks), lambda: [_prune_scan(op, used, marks)])
+    return pruned
 
 
 def _prune_scan(op: Scan, used: list[bool], marks: bool) -> Op:

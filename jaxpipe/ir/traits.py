@@ -29,8 +29,11 @@ class Trait(enum.Flag):
     KEEPS_ORDER = enum.auto()
     """If its result has as many entries as its operand, both are the same bytes in memory."""
 
-    FREE = enum.auto()
-    """Takes no time."""
+    SLICES = enum.auto()
+    """Reads no more of an operand than it returns."""
+
+    UPDATES = enum.auto()
+    """Writes into an array that is there already, and touches only the part that it changes."""
 
     RECOMPUTABLE = enum.auto()
     """Cheaper to compute again than to write to memory and read back."""
@@ -74,7 +77,7 @@ _NONE = Trait(0)
 _FUSED = _T.FUSIBLE | _T.FUSES_OPERANDS
 _CHEAP = _T.RECOMPUTABLE | _T.ANY_FLOAT
 _ARITHMETIC = _T.ELEMENTWISE | _T.ARITHMETIC | _T.IN_PLACE | _CHEAP | _FUSED
-_VIEW = _T.VIEW | _T.REARRANGES | _T.FREE | _CHEAP | _FUSED
+_VIEW = _T.VIEW | _T.REARRANGES | _CHEAP | _FUSED
 
 _HARMLESS_ROWS = (
     # Elementwise ops.
@@ -96,17 +99,17 @@ _HARMLESS_ROWS = (
     # Ops that move entries.
     (_VIEW | _T.KEEPS_ORDER, "broadcast_in_dim reshape squeeze"),
     (_VIEW, "transpose"),
-    (_T.REARRANGES | _CHEAP | _FUSED | _T.KEEPS_ORDER, "slice"),
+    (_T.REARRANGES | _CHEAP | _FUSED | _T.KEEPS_ORDER | _T.SLICES, "slice"),
     (_T.REARRANGES | _CHEAP | _FUSED, "concatenate pad split stack"),
     (_T.REARRANGES | _CHEAP, "unstack"),
     (_T.REARRANGES | _T.ANY_FLOAT | _FUSED, "rev"),
-    (_T.REARRANGES | _T.ANY_FLOAT | _T.FREE, "sharding_constraint"),
+    (_T.REARRANGES | _T.ANY_FLOAT, "sharding_constraint"),
     (_T.REARRANGES | _T.ANY_FLOAT, "name pvary reshard stop_gradient tile"),
-    (_FUSED | _T.ANY_FLOAT, "dynamic_slice"),
-    (_FUSED, "gather"),
-    (_T.FUSES_OPERANDS | _T.IN_PLACE | _T.ANY_FLOAT, "dynamic_update_slice"),
-    (_T.SCATTERS | _T.IN_PLACE, "scatter scatter-add"),
-    (_T.SCATTERS, "scatter-max scatter-min scatter-mul scatter-sub"),
+    (_FUSED | _T.ANY_FLOAT | _T.SLICES, "dynamic_slice"),
+    (_FUSED | _T.SLICES, "gather"),
+    (_T.FUSES_OPERANDS | _T.IN_PLACE | _T.ANY_FLOAT | _T.UPDATES, "dynamic_update_slice"),
+    (_T.SCATTERS | _T.UPDATES | _T.IN_PLACE, "scatter scatter-add"),
+    (_T.SCATTERS | _T.UPDATES, "scatter-max scatter-min scatter-mul scatter-sub"),
     (_T.ELEMENTWISE | _T.ANY_FLOAT, "xla_metadata_value"),
     (_NONE, "bitcast_convert_type"),
     # Reductions.
@@ -115,8 +118,8 @@ _HARMLESS_ROWS = (
     (_T.REDUCES, "reduce_and reduce_or reduce_prod reduce_xor"),
     (_NONE, "argmax argmin cumlogsumexp cummax cummin cumprod cumsum"),
     # Ops that make arrays.
-    (_T.FREE | _T.RECOMPUTABLE, "constant"),
-    (_T.FREE | _T.RECOMPUTABLE | _FUSED, "iota"),
+    (_T.RECOMPUTABLE, "constant"),
+    (_T.RECOMPUTABLE | _FUSED, "iota"),
     (_T.RECOMPUTABLE, "random_fold_in"),
     (
         _NONE,
@@ -127,16 +130,24 @@ _HARMLESS_ROWS = (
     (_T.COMMUNICATES | _T.AGREES, "all_gather pmax pmin psum"),
     (_T.COMMUNICATES, "all_to_all ppermute psum_scatter"),
     (_T.COMMUNICATES | _T.REDUCES, "reduce_scatter"),
-    (_T.FREE | _T.KEEPS_ORDER | _T.ANY_FLOAT, "optimization_barrier"),
+    (_T.KEEPS_ORDER | _T.ANY_FLOAT, "optimization_barrier"),
     (_NONE, "cond"),  # Its branches decide.
     # jaxpipe's own ops.
-    (_T.FREE | _T.KEEPS_ORDER, "result"),
+    (_T.KEEPS_ORDER, "result"),
     (_T.KEEPS_ORDER, "alias"),
     (_T.ANY_FLOAT, "join_stack split_stack"),
     (_FUSED | _T.IN_PLACE, "by_rank"),
-    (_FUSED, "from_rank load mask"),
-    (_FUSED | _T.KEEPS_ORDER, "local_slice"),
-    (_T.FUSES_OPERANDS, "store"),
+    (_FUSED, "from_rank mask"),
+    (_FUSED | _T.KEEPS_ORDER | _T.SLICES, "local_slice"),
+    # The ops by which the models of time and memory count a loop's buffers.
+    (_T.FUSIBLE | _T.SLICES, "load"),
+    (_T.FUSES_OPERANDS | _T.UPDATES, "accumulate store"),
+)
+
+CUDNN_ATTENTION = " ".join(
+    f"dot_product_attention{fp8}_{direction}_wrapper"
+    for fp8 in ("", "_fp8")
+    for direction in ("fwd", "bwd")
 )
 
 _OTHER_ROWS = (
@@ -153,6 +164,7 @@ _OTHER_ROWS = (
         """cholesky eigh ffi_call fft lu pallas_call pure_callback qr shard_map sort svd top_k
         triangular_solve""",
     ),
+    (_T.EXPENSIVE, f"{CUDNN_ATTENTION} scaled_matmul scaled_matmul_wrapper"),
     (_T.IN_PLACE, "scan"),
     (_T.IN_PLACE | _T.EXPENSIVE, "while"),
 )
@@ -166,3 +178,9 @@ assert len(_TRAITS) == sum(len(names.split()) for _, names in _ROWS), "a name is
 def names_with(traits: Trait) -> frozenset[str]:
     """The names of the ops that have any of `traits`."""
     return frozenset(name for name, own in _TRAITS.items() if own & traits)
+
+
+def declare_expensive(name: str) -> None:
+    """Gives a user's primitive the one trait that follows from its having a cost."""
+    _TRAITS[name] = _TRAITS.get(name, _NONE) | Trait.EXPENSIVE
+    names_with.cache_clear()

@@ -4,11 +4,12 @@ What holds only after certain passes is checked in `passes/facts.py`.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.ir.loop import Loop, TracedLoop
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Alias, Barrier, Cond, Constraint, Iteration, Scan, ShardMap, While
 from jaxpipe.ir.printing import format_type
 from jaxpipe.ir.program import Op, Program, Value
@@ -35,7 +36,7 @@ def verify(program: Program) -> None:
             raise BrokenProgram(op, "defines a value a second time")
         defined.update(op.outputs)
         for body in op.bodies:
-            verify(body)
+            body.once(verify, partial(verify, body))
         if type(op) is not Op:
             _check_types(op)
     if not defined.issuperset(program.outputs):
@@ -74,10 +75,9 @@ def _agreements(op: Op) -> Iterator[tuple[str, Sequence[Value], Sequence[Value]]
 
 
 def _accumulators(loop: Loop) -> Iterator[tuple[str, Sequence[Value], Sequence[Value]]]:
-    summands = [*loop.body.outputs, *(loop.trained_inputs if isinstance(loop, TracedLoop) else ())]
     positions = loop.accumulator_of or range(len(loop.outputs))
     expected = [
         loop.reductions[i].accumulator(value, loop.microbatches)
-        for i, value in zip(positions, summands, strict=True)
+        for i, value in zip(positions, loop.summands, strict=True)
     ]
     yield "accumulators", [loop.outputs[i] for i in positions], expected

@@ -62,11 +62,20 @@ def compile_step(
     fn: Callable[..., Any], call: Call, leaves: Sequence[Any], options: Options
 ) -> Compilation:
     """Traces `fn` and runs the passes. `leaves` are the arguments', real or abstract."""
+    with options.target.platform.entered():
+        start = _start(fn, call, leaves, options)
+        with under_mesh(start.traced.mesh):
+            return run_passes(start, PASSES)
+
+
+def _start(
+    fn: Callable[..., Any], call: Call, leaves: Sequence[Any], options: Options
+) -> Compilation:
     current = list(map(options.target.layout, leaves))
     requested_inputs = requested_of_inputs(fn, call, current, options)
     traced = trace_step(fn, call, options.target, specs_in_types(leaves, options.target))
     donated = argnums("donate_argnums", options.donate_argnums, len(call.abstract[0]))
-    start = Compilation(
+    return Compilation(
         name=getattr(fn, "__name__", "step"),
         options=options,
         call=call,
@@ -76,8 +85,6 @@ def compile_step(
         requested_outputs=requested_of_outputs(traced, options),
         program=traced.program,
     )
-    with under_mesh(traced.mesh):
-        return run_passes(start, PASSES)
 
 
 def run_passes(compilation: Compilation, passes: Sequence[Pass]) -> Compilation:

@@ -61,7 +61,9 @@ def _bucket(program: Program, shares: float, by_job: bool) -> Program:
         if isinstance(op, Loop):
             return replace(op, bodies=(_bucket(op.body, shares, by_job=True),))
         if isinstance(op, Scan) and op.length:
-            return replace(op, bodies=(_bucket(op.body, shares / op.length, False),))
+            each = shares / op.length
+            body = op.body.once((_bucket, each), lambda: _bucket(op.body, each, by_job=False))
+            return replace(op, bodies=(body,))
         return op
 
     ops: list[Op] = []

@@ -31,7 +31,7 @@ Needs = Sequence[Need]
 
 def read(jaxpr: Any) -> Program:
     """The program of `jaxpr`, less the unused ops, whose needs must not count."""
-    platform = Platform.default().name
+    platform = Platform.current().name
     return prune(from_jaxpr(jaxpr, final=False, platform=platform, keep_layouts=True), marks=True)
 
 

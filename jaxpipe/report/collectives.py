@@ -1,6 +1,6 @@
 """The collectives that a program will emit, and how often each rank runs them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,24 +12,17 @@ from jaxpipe.backend.places import Buffer
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.analysis import signature
 from jaxpipe.ir.jaxprs import from_jaxpr
-from jaxpipe.ir.layout import Axes, Sizes, ways
+from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.loop import Loop, Task
 from jaxpipe.ir.ops import Collective as CollectiveOp
 from jaxpipe.ir.ops import Cond, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 from jaxpipe.report.figures import Collective
+from jaxpipe.report.names import joined_axes
 from jaxpipe.sharding.moves import permute
 from jaxpipe.sharding.ops import Guarded
-
-_SENT: dict[str, Callable[[int], float]] = {
-    "all_gather": lambda n: n - 1,
-    "all_to_all": lambda n: (n - 1) / n,
-    "reduce_scatter": lambda n: (n - 1) / n,
-    "ppermute": lambda n: n > 1,
-    **dict.fromkeys(("psum", "pmax", "pmin"), lambda n: 2 * (n - 1) / n),
-}
-"""What each device of a ring of n sends, as a multiple of its operand."""
+from jaxpipe.target.links import SENT, Links
 
 PHASES = {"F": "forward", "B": "backward", "W": "weight gradient"}
 
@@ -47,7 +40,7 @@ class Message(NamedTuple):
 class Messenger:
     """Finds what an op sends by tracing it alone, since keys and booleans travel as other types."""
 
-    sizes: Sizes
+    links: Links
     pipe_axis: str | None
     _known: dict[Hashable, list[Message]] = field(default_factory=dict)
 
@@ -60,19 +53,15 @@ class Messenger:
         return self._known[key]
 
     def traced(self, fn: Callable[..., object], inputs: Sequence[Value]) -> list[Message]:
-        trace = jax.make_jaxpr(fn, axis_env=list(self.sizes.items()))
+        trace = jax.make_jaxpr(fn, axis_env=list(self.links.sizes.items()))
         program = from_jaxpr(trace(*(value.struct for value in inputs)), final=True)
         return [
-            Message(op.name, axes, x, x.nbytes * _SENT[op.name](self._devices(op)))
+            Message(op.name, axes, x, x.nbytes * SENT[op.name](self.links.devices(op)))
             for op in program.walk()
-            if isinstance(op, CollectiveOp) and op.name in _SENT
-            if (axes := tuple(axis for axis in self.sizes if axis in op.axes))
+            if isinstance(op, CollectiveOp) and op.name in SENT
+            if (axes := tuple(axis for axis in self.links.sizes if axis in op.axes))
             for x in op.inputs
         ]
-
-    def _devices(self, op: CollectiveOp) -> int:
-        groups = op.params.get("axis_index_groups")
-        return len(groups[0]) if groups else ways(op.axes, self.sizes)
 
 
 class _Context(NamedTuple):
@@ -96,6 +85,25 @@ def find_collectives(program: Program, ranks: int, messenger: Messenger) -> tupl
     return tuple(_walk(program.ops, _Context("step", (1,) * ranks), messenger))
 
 
+def busiest(collectives: Sequence[Collective]) -> tuple[int, int]:
+    """The runs and bytes of the rank that sends most. A device runs only its own rank's jobs."""
+    running = [c for c in collectives if any(c.runs)]
+    each = [
+        (sum(c.runs[i] for c in running), sum(c.sent * c.runs[i] / max(c.runs) for c in running))
+        for i in range(len(collectives[0].runs))
+    ]
+    runs, sent = max(each, key=lambda pair: pair[::-1])
+    return runs, round(sent)
+
+
+def sent_by_axes(collectives: Sequence[Collective], sizes: Sizes) -> dict[str, int]:
+    """The bytes that a device of the busiest rank sends over each set of axes."""
+    groups: dict[str, list[Collective]] = defaultdict(list)
+    for each in collectives:
+        groups[joined_axes(each.axes, sizes)].append(each)
+    return {axes: busiest(group)[1] for axes, group in groups.items() if axes}
+
+
 def _walk(ops: Sequence[Op], context: _Context, messenger: Messenger) -> Iterator[Collective]:
     for op in ops:
         inner = context
@@ -106,7 +114,7 @@ def _walk(ops: Sequence[Op], context: _Context, messenger: Messenger) -> Iterato
             runs = tuple(n * (rank in op.indices) for rank, n in enumerate(context.runs))
             inner = context._replace(runs=runs)
         elif isinstance(op, Scan):
-            inner = context.times(op.length)
+            inner = context.times(op.trips)
         elif isinstance(op, Cond | While):
             inner = context._replace(conditional=True)
         for body in op.bodies:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from jaxpipe.target.hardware import Hardware
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -13,7 +15,8 @@ class Chunk:
       index: Its position in the model.
       weights: The paths of the weights that it reads, other than those in `layers`.
       layers: For the path of each stack of layers, those that it runs.
-      cost: Estimated operations for one micro-batch, with memory traffic counted in.
+      cost: Estimated operations for one micro-batch, with memory traffic and collectives counted
+        in: its seconds on one device, times the hardware's `flops`.
     """
 
     loop: int
@@ -85,6 +88,7 @@ class Collective:
         "step" outside the loops.
       runs: How often each rank runs it in a step.
       sent: The bytes that a device of the busiest rank sends in a step, if devices form a ring.
+        That rank differs between collectives, so for a total see `Plan.sent`.
       conditional: Whether it is in a user's `cond` or `while`, which counts as running once.
       where: The user's line.
     """
@@ -123,6 +127,25 @@ class Unruled:
 
 
 @dataclass(frozen=True)
+class Avoidable:
+    """A cost that could be avoided: its `share` of the step, `what` it is, and the way out."""
+
+    share: float
+    what: str
+    remedy: str
+    where: str
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """An op whose time its shapes don't tell, and what it is `counted_as`."""
+
+    op: str
+    counted_as: str
+    where: str
+
+
+@dataclass(frozen=True)
 class Figures:
     """See `Plan`."""
 
@@ -135,3 +158,11 @@ class Figures:
     moved: tuple[Transfer, ...]
     gathered: tuple[Transfer, ...]
     unruled: tuple[Unruled, ...]
+    sent: Mapping[str, int]
+    hardware: Hardware | None
+    seconds: float | None
+    mfu: float | None
+    fits: bool | None
+    time: Mapping[str, float] | None
+    avoidable: tuple[Avoidable, ...]
+    assumptions: tuple[Assumption, ...]

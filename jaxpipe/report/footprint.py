@@ -1,6 +1,7 @@
-"""Bytes for state, gradients and stash: what each rank needs, and what every device allocates."""
+"""Bytes for state, gradients and stash, and their peak with all else that a device holds."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from jaxpipe.backend.tick_plan import TickPlan
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.loop import Loop, Pipeline
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.report.jobs import job_program
+from jaxpipe.target.memory import Gauge
 
 
 class Footprint(NamedTuple):
@@ -79,3 +82,30 @@ def _most_waiting(plan: TickPlan) -> np.ndarray:
             changes[life.stored, saved.rank] += nbytes
             changes[life.last_read + 1, saved.rank] -= nbytes
     return changes.cumsum(0).max(0)
+
+
+def peak_bytes(compilation: Compilation) -> int:
+    """The most bytes that a device holds at once, arguments included.
+
+    A donated argument gives up its room once it has been read for the last time.
+    """
+    program = compilation.program
+    groups = zip(compilation.input_groups, program.inputs, strict=True)
+    donated = {value for group, value in groups if group.donated}
+    kept = sum(value.nbytes for value in program.inputs if value not in donated)
+    gauge = Gauge(compilation.target.timer.platform, _pipeline_bytes)
+    return kept + gauge.peak(program, donated)
+
+
+def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
+    """Stashes, inboxes, outboxes, hand-offs in transit, and the largest job's temporaries."""
+    assert isinstance(loop, TickLoop)
+    plan, allocation = loop.plan, loop.plan.allocation
+    results = sum(value.nbytes for value in loop.outputs)
+    flattening = accumulator_bytes(loop, range(len(loop.outputs))) - results
+    copies: Mapping[object, int] = Counter(
+        [*allocation.inboxes, *(h.channel for h in plan.arrivals)]
+    )
+    outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
+    jobs = (gauge.peak(job_program(loop, routine)) for routine in plan.routines)
+    return flattening + outboxes + allocation.nbytes + max(jobs, default=0)

@@ -2,7 +2,9 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+_LONGEST_WEIGHTS = 80
 
 
 def printable(text: str) -> str:
@@ -20,6 +22,24 @@ def size(nbytes: float) -> str:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
         nbytes /= 1024
     return f"{nbytes:,.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next((x for x in (("s", 1), ("ms", 1e3)) if seconds * x[1] >= 1), ("µs", 1e6))
+    return f"{seconds * scale:,.{max(0, 3 - len(str(int(seconds * scale))))}f} {unit}"
+
+
+def joined_axes(axes: Iterable[str], sizes: Mapping[str, int]) -> str:
+    """`axes` as text, such as "data,model". Those of size 1 change nothing, and are left out."""
+    return ",".join(axis for axis in axes if sizes[axis] > 1)
+
+
+def short(paths: Sequence[str]) -> str:
+    """As many parts of the paths as fit in a line."""
+    for depth in range(1 + max(path.count("/") for path in paths), 0, -1):
+        if len(text := compact(paths, depth)) <= _LONGEST_WEIGHTS:
+            return text
+    return f"{text[:_LONGEST_WEIGHTS]}... ({count(len(set(paths)), 'weight')})"
 
 
 def ranges(numbers: Iterable[int]) -> str:

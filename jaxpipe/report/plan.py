@@ -9,22 +9,24 @@ from typing import Any
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import under_mesh
-from jaxpipe.ir.loop import Loop as LoopOp
 from jaxpipe.ir.loop import Pipeline
 from jaxpipe.ir.printing import format_program
 from jaxpipe.ir.program import Program
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report import footprint
-from jaxpipe.report.collectives import Messenger, find_collectives
+from jaxpipe.report.advice import Adviser
+from jaxpipe.report.bars import Bar, find_bars
+from jaxpipe.report.collectives import Messenger, find_collectives, sent_by_axes
 from jaxpipe.report.figures import Chunk, Figures, Loop, Memory, Rank, Unruled
-from jaxpipe.report.liveness import peak_bytes
 from jaxpipe.report.names import printable
+from jaxpipe.report.products import find_assumptions, model_flops
 from jaxpipe.report.render import as_html, as_text
 from jaxpipe.report.sections import sections
 from jaxpipe.report.timeline import as_svg, as_trace
+from jaxpipe.report.timing import TimedLoop, time_step
 from jaxpipe.report.weights import Reading, find_readings, find_transfers, weight_paths
-from jaxpipe.schedules import Span, simulate
-from jaxpipe.target.costs import job_costs
+from jaxpipe.target.hardware import Hardware
+from jaxpipe.target.timer import total
 from jaxpipe.trees import path_text
 
 _FORMATS = {".svg": as_svg, ".json": as_trace}
@@ -37,17 +39,27 @@ class Plan(Figures):
     Attributes:
       name: The name of the step's function.
       mesh: The size of each axis.
+      hardware: What the step is timed for. If it is None, so are the next four.
+      seconds: One step's estimated time.
+      time: Those seconds by cause: "compute", "recomputation", "idle", "optimizer", and the wait
+        for the collectives over each axis, such as "collectives over model".
+      mfu: The operations in the undecorated step's products, without recomputation, as a share of
+        what the devices could do at their peak in that time.
+      fits: Whether the estimated peak, `memory.total`, fits in the hardware's memory.
+      avoidable: What takes over 5% of the step and could be avoided. The report marks it with "!".
+      assumptions: The ops whose time their shapes don't tell, and what each counts as.
       loops: Each micro-batch loop's schedule, with its simulated idle time.
       ranks: Each rank's chunks and weights, its cost, and the bytes that it needs.
       memory: The bytes that every device allocates, and an estimate of their peak.
       collectives: Each collective of the emitted program, with how often it runs and what it sends.
+      sent: The bytes that a device of the busiest rank sends in a step, by axes, such as "data".
       moved: The weights that travel between ranks in every step.
       gathered: The weights that are sharded within a rank and gathered for use, as in FSDP.
       unruled: The primitives that met a sharded operand and have no rule.
     """
 
     _passes: Mapping[str, Program] = field(compare=False)
-    _spans: Sequence[Span] = field(compare=False)
+    _bars: Sequence[Bar] = field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as plain data.
@@ -82,7 +94,9 @@ class Plan(Figures):
         return "\n".join(map(printable, format_program(self._passes[after]).split("\n")))
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
-        """Writes when each rank runs each job, as simulated. The step needs a pipelined loop.
+        """Writes when each rank runs each job, and waits for collectives, as simulated.
+
+        The step needs a pipelined loop.
 
         >>> model = jp.microbatched(lambda params, x: x @ params[0] @ params[1], microbatches=2)
         >>> step = jp.parallelize(jp.make_mesh(pipe=2))(model)
@@ -100,18 +114,18 @@ class Plan(Figures):
                 f"The format of {file.name!r} is not known. End the name with .svg for a picture, "
                 "or with .json for a Perfetto trace."
             )
-        if not self._spans:
+        if not self._bars:
             raise JaxpipeError(
                 "This step has no pipelined loop, so it has no timeline. That takes "
                 "value_and_grad or microbatched, and a pipe axis of two ranks or more."
             )
-        file.write_text(write(self, self._spans), encoding="utf-8")
+        file.write_text(write(self, self._bars), encoding="utf-8")
 
     def __repr__(self) -> str:
         return as_text(sections(self))
 
     def _repr_html_(self) -> str:
-        return as_html(sections(self), as_svg(self, self._spans) if self._spans else "")
+        return as_html(sections(self), as_svg(self, self._bars) if self._bars else "")
 
 
 def make_plan(compilation: Compilation) -> Plan:
@@ -119,62 +133,81 @@ def make_plan(compilation: Compilation) -> Plan:
     readings = find_readings(compilation.history["cut"])
     weights = {leaf for chunks in readings for reading in chunks for leaf in reading.leaves}
     paths = weight_paths(compilation, weights)
-    messenger = Messenger(target.sizes, target.pipe_axis)
+    messenger = Messenger(target.timer.links, target.pipe_axis)
     with under_mesh(None):
         collectives = find_collectives(program, target.ranks, messenger)
-        moved, gathered = find_transfers(compilation, readings, paths, messenger)
+        transfers = find_transfers(compilation, readings, paths, messenger)
 
-    scheduled = compilation.history["schedule"].find(LoopOp)
-    chunks = _chunks(scheduled, readings, paths, target.ranks)
+    timed, hardware = time_step(program, target), target.hardware
+    rate = target.timer.hardware.flops  # The unit of a chunk's cost is an operation at this rate.
+    chunks = _chunks(timed.loops, readings, paths, target.ranks, rate)
     state = footprint.state(compilation, weights)
     gradients, stash = footprint.gradients(compilation), footprint.stash(compilation)
     ranks = tuple(
         Rank(tuple(own), sum(chunk.cost for chunk in own), *needed)
         for own, *needed in zip(chunks, state.needed, gradients.needed, stash.needed, strict=True)
     )
-    arguments = sum(value.nbytes for value in program.inputs)
-    allocated = state.allocated, gradients.allocated, stash.allocated
-    memory = Memory(*allocated, arguments, peak_bytes(compilation))
-    simulated, spans = _simulate(scheduled, target.ranks)
-    unruled = tuple(Unruled(op.name, op.tag.where) for op in compilation.unruled)
-    figures = simulated, ranks, memory, collectives, moved, gathered, unruled
-    return Plan(compilation.name, dict(target.sizes), *figures, compilation.history, spans)
+    arguments, peak = (
+        sum(value.nbytes for value in program.inputs),
+        footprint.peak_bytes(compilation),
+    )
+    spare = hardware.memory - peak if hardware else None
+    return Plan(
+        name=compilation.name,
+        mesh=dict(target.sizes),
+        loops=tuple(_loop(each, target.ranks, rate) for each in timed.loops),
+        ranks=ranks,
+        memory=Memory(state.allocated, gradients.allocated, stash.allocated, arguments, peak),
+        collectives=collectives,
+        moved=tuple(each for each in transfers if each.reason != "sharded"),
+        gathered=tuple(each for each in transfers if each.reason == "sharded"),
+        unruled=tuple(Unruled(op.name, op.tag.where) for op in compilation.unruled),
+        sent=sent_by_axes(collectives, target.sizes),
+        hardware=hardware,
+        seconds=timed.seconds if hardware else None,
+        mfu=_utilization(compilation, hardware, timed.seconds) if hardware else None,
+        fits=bool(peak <= hardware.memory) if hardware else None,
+        time=timed.causes() if hardware else None,
+        avoidable=Adviser(compilation, timed, transfers, paths, spare).advise(),
+        assumptions=find_assumptions(compilation.traced.program),
+        _passes=compilation.history,
+        _bars=find_bars(timed, target.ranks, only_jobs=not hardware),
+    )
+
+
+def _utilization(compilation: Compilation, hardware: Hardware, seconds: float) -> float:
+    target = compilation.target
+    flops = model_flops(compilation.history["differentiate"], target.sizes)
+    return flops / (target.mesh.size * hardware.peak * seconds) if seconds else 0.0
 
 
 def _chunks(
-    scheduled: Sequence[LoopOp],
+    loops: Sequence[TimedLoop],
     readings: Sequence[Sequence[Reading]],
     paths: Mapping[int, str],
     ranks: int,
+    rate: float,
 ) -> list[list[Chunk]]:
     """The figures of each rank's chunks."""
     chunks: list[list[Chunk]] = [[] for _ in range(ranks)]
-    for number, (loop, each) in enumerate(zip(scheduled, readings, strict=True)):
+    for number, (loop, each) in enumerate(zip(loops, readings, strict=True)):
         costs: Counter[int] = Counter()
-        for (_, index), cost in job_costs(loop.body).items():
-            costs[index] += cost
-        for index, (rank, reading) in enumerate(zip(loop.placement, each, strict=True)):
+        for task, charges in loop.tasks.items():
+            costs[task.chunk] += round(rate * total(charges))
+        for index, (rank, reading) in enumerate(zip(loop.op.placement, each, strict=True)):
             whole = tuple(paths[leaf] for leaf in sorted(reading.whole))
             layers = {paths[leaf]: tuple(sorted(n)) for leaf, n in sorted(reading.layers.items())}
             chunks[rank].append(Chunk(number, index, whole, layers, costs[index]))
     return chunks
 
 
-def _simulate(scheduled: Sequence[LoopOp], ranks: int) -> tuple[tuple[Loop, ...], list[Span]]:
-    """Each loop's figures, and the jobs of all of them, one loop after the other."""
-    found, spans, now = [], list[Span](), 0.0
-    for loop in scheduled:
-        where, length = loop.tag.where, loop.microbatches
-        if not isinstance(loop, Pipeline):
-            duration = float(length * job_costs(loop.body).total())
-            held = float(bool(loop.gradients))
-            found.append(Loop(where, None, length, duration, 1.0, (0.0,) * ranks, (held,) * ranks))
-            continue
-        table = loop.table
-        run = simulate(table, loop.costs)
-        idle = tuple(time / (run.duration or 1) for time in run.idle)
-        times = run.duration, run.efficiency, idle, run.peak_activations
-        found.append(Loop(where, table.name, length, *times))
-        spans += [span._replace(start=now + span.start, end=now + span.end) for span in run.spans]
-        now += run.duration
-    return tuple(found), spans
+def _loop(timed: TimedLoop, ranks: int, rate: float) -> Loop:
+    loop, run, duration = timed.op, timed.timeline, float(rate * timed.seconds)
+    where, length = loop.tag.where, loop.microbatches
+    if not (isinstance(loop, Pipeline) and run):
+        held = float(bool(loop.gradients))
+        return Loop(where, None, length, duration, 1.0, (0.0,) * ranks, (held,) * ranks)
+    idle = tuple(time / (run.duration or 1) for time in run.idle)
+    return Loop(
+        where, loop.table.name, length, duration, run.efficiency, idle, run.peak_activations
+    )

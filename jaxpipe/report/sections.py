@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxpipe.report.collectives import busiest
 from jaxpipe.report.figures import Collective, Figures, Rank, Transfer
-from jaxpipe.report.names import compact, count, printable, ranges, size
+from jaxpipe.report.names import count, duration, joined_axes, printable, ranges, short, size
 
 _MOST_ROWS = 12
-_LONGEST_WEIGHTS = 80
 
 _REASONS = {
     "dealt": "The ranks don't store the layers that they run, so these are dealt out",
@@ -34,24 +34,55 @@ def sections(plan: Figures) -> list[Section]:
     """The sections of the report that have something to say. Every string in them is printable."""
     found = [
         _heading(plan),
+        *_time(plan),
+        *_avoidable(plan),
         *_loops(plan),
         _memory(plan),
         _model(plan),
         _collectives(plan),
         _gathered(plan),
-        *_warnings(plan),
+        *_moved(plan),
+        _unruled(plan),
+        _assumptions(plan),
     ]
     return [
-        s._replace(title=printable(s.title), rows=[list(map(printable, row)) for row in s.rows])
+        s._replace(
+            title=printable(s.title),
+            note=printable(s.note),
+            rows=[list(map(printable, row)) for row in s.rows],
+        )
         for s in found
         if s.rows or not s.header
     ]
 
 
 def _heading(plan: Figures) -> Section:
-    mesh = " x ".join(f"{axis}={n}" for axis, n in plan.mesh.items())
-    devices = count(math.prod(plan.mesh.values()), "device")
-    return Section(f"Plan of {plan.name} on {devices}: {mesh}")
+    mesh = " x ".join(f"{axis}={n}" for axis, n in plan.mesh.items() if n > 1)
+    title = f"Plan of {plan.name} on {count(math.prod(plan.mesh.values()), 'device')}"
+    note = 'The hardware is unknown. For seconds, pass hardware="h100" or Hardware.measure(mesh).'
+    if plan.hardware and plan.seconds is not None:
+        verdict = "It fits" if plan.fits else "It does NOT fit"
+        note = (
+            f"Estimated for {plan.hardware.name}: {duration(plan.seconds)} a step, {plan.mfu:.1%} "
+            f"utilization (MFU). {verdict}: {size(plan.memory.total)} of "
+            f"{size(plan.hardware.memory)}."
+        )
+    return Section(f"{title}: {mesh}" if mesh else title, note=note)
+
+
+def _time(plan: Figures) -> Iterator[Section]:
+    if plan.time and plan.seconds:
+        causes = sorted(plan.time.items(), key=lambda item: -item[1])
+        rows = [[duration(t), f"{t / plan.seconds:.1%}", cause] for cause, t in causes if t]
+        yield Section(
+            "Where the average device's time goes", ("time", "share", "cause"), ">><", rows
+        )
+
+
+def _avoidable(plan: Figures) -> Iterator[Section]:
+    for each in plan.avoidable:
+        at = f", at {_line(each.where)}" if each.where else ""
+        yield Section(f"! {each.share:.0%} of the step: {each.what}{at}", note=each.remedy)
 
 
 def _loops(plan: Figures) -> Iterator[Section]:
@@ -60,7 +91,7 @@ def _loops(plan: Figures) -> Iterator[Section]:
         note = f"{batches}, without a pipeline."
         if loop.schedule:
             note = (
-                f"{batches} under {printable(loop.schedule)}. Simulated: {loop.efficiency:.1%} "
+                f"{batches} under {loop.schedule}. Simulated: {loop.efficiency:.1%} "
                 f"efficient, {1 - loop.efficiency:.1%} idle."
             )
         yield Section(f"Loop at {_line(loop.where)}" if loop.where else "Loop", note=note)
@@ -100,72 +131,58 @@ def _weights(rank: Rank) -> str:
     groups = {"": list(dict.fromkeys(path for chunk in rank.chunks for path in chunk.weights))}
     for path, found in layers.items():
         groups.setdefault(f"[{ranges(found)}]", []).append(path)
-    return ", ".join(_short(paths) + suffix for suffix, paths in groups.items() if paths)
-
-
-def _short(paths: Sequence[str], limit: int = _LONGEST_WEIGHTS) -> str:
-    """As many parts of the paths as fit."""
-    for depth in range(1 + max(path.count("/") for path in paths), 0, -1):
-        if len(text := compact(paths, depth)) <= limit:
-            return text
-    return f"{text[:limit]}... ({count(len(paths), 'weight')})"
+    return ", ".join(short(paths) + suffix for suffix, paths in groups.items() if paths)
 
 
 def _collectives(plan: Figures) -> Section:
     groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for c in plan.collectives:
-        groups[c.kind, ",".join(c.axes), c.phase, _line(c.where)].append(c)
-    largest = sorted(groups, key=lambda key: -_busiest(groups[key])[1])
+        if axes := joined_axes(c.axes, plan.mesh):
+            groups[c.kind, axes, c.phase, _line(c.where)].append(c)
+    largest = sorted(groups, key=lambda key: -busiest(groups[key])[1])
     rows = []
     for key in largest[:_MOST_ROWS]:
-        runs, sent = _busiest(groups[key])
+        runs, sent = busiest(groups[key])
         unsure = "?" if any(c.conditional for c in groups[key]) else ""
         rows.append([*key[:3], f"{runs:,}{unsure}", size(sent), key[3]])
     note = ""
     if rest := [c for key in largest[_MOST_ROWS:] for c in groups[key]]:
-        note = f"{len(rest):,} more in plan.collectives send {size(_busiest(rest)[1])}. "
-    by_axes: dict[str, list[Collective]] = defaultdict(list)
-    for c in plan.collectives:
-        by_axes[printable(",".join(c.axes))].append(c)
-    totals = "; ".join(f"{size(_busiest(each)[1])} over {axes}" for axes, each in by_axes.items())
+        note = f"{len(rest):,} more in plan.collectives send {size(busiest(rest)[1])}. "
+    totals = "; ".join(f"{size(sent)} over {axes}" for axes, sent in plan.sent.items())
     header = "kind", "axes", "phase", "runs", "sent", "at"
     title = "Collectives, for one device in one step"
     return Section(title, header, "<<<>><", rows, f"{note}In all: {totals}.")
 
 
-def _busiest(collectives: Sequence[Collective]) -> tuple[int, float]:
-    """The runs and bytes of the rank that sends most. A device runs only its own rank's jobs."""
-    running = [c for c in collectives if any(c.runs)]
-    each = [
-        (sum(c.runs[i] for c in running), sum(c.sent * c.runs[i] / max(c.runs) for c in running))
-        for i in range(len(collectives[0].runs))
-    ]
-    return max(each, key=lambda pair: pair[::-1])
-
-
 def _gathered(plan: Figures) -> Section:
-    return _transfers("Sharded weights that are gathered for use", plan.gathered)
+    return _transfers(plan, "Sharded weights that are gathered for use", plan.gathered)
 
 
-def _warnings(plan: Figures) -> Iterator[Section]:
+def _moved(plan: Figures) -> Iterator[Section]:
     for reason, sentence in _REASONS.items():
         moved = [transfer for transfer in plan.moved if transfer.reason == reason]
-        yield _transfers(f"! {sentence} in every step", moved)
-    yield Section(
-        "! Primitives without a sharding rule run on gathered operands; see register_rule",
-        ("primitive", "at"),
-        "<<",
-        [[each.primitive, _line(each.where)] for each in plan.unruled],
-    )
+        yield _transfers(plan, f"{sentence} in every step", moved)
 
 
-def _transfers(title: str, transfers: Sequence[Transfer]) -> Section:
+def _unruled(plan: Figures) -> Section:
+    title = "Primitives without a sharding rule run on gathered operands; see register_rule"
+    rows = [[each.primitive, _line(each.where)] for each in plan.unruled]
+    return Section(title, ("primitive", "at"), "<<", rows)
+
+
+def _assumptions(plan: Figures) -> Section:
+    rows = [[each.op, each.counted_as, _line(each.where)] for each in plan.assumptions]
+    return Section("What the estimates assume", ("op", "counts as", "at"), "<<<", rows)
+
+
+def _transfers(plan: Figures, title: str, transfers: Sequence[Transfer]) -> Section:
     groups: dict[str, list[Transfer]] = defaultdict(list)
     for transfer in transfers:
-        groups[",".join(transfer.axes)].append(transfer)
+        groups[joined_axes(transfer.axes, plan.mesh)].append(transfer)
     rows = [
-        [axes, size(sum(t.sent for t in each)), _short([w for t in each for w in t.weights])]
+        [axes, size(sum(t.sent for t in each)), short([w for t in each for w in t.weights])]
         for axes, each in groups.items()
+        if axes
     ]
     return Section(title, ("axes", "sent", "weights"), "<><", rows)
 

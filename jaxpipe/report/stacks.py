@@ -1,10 +1,12 @@
 """Which layers of a stacked weight a value holds, after the cut has split the stack over the ranks.
 
-Those ops act on the first axis, so a layer's first entry can be followed back by its offset.
+A layer's first entry is followed back to the step's argument, by its offset in each array.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, SplitStack
@@ -28,15 +30,24 @@ class Stacks:
             return []
         step = value.size // value.shape[0]
         found = (self._locate(value, offset) for offset in range(0, value.size, step))
-        return [(leaf, offset // step) for leaf, offset in filter(None, found)]
+        return [(leaf, self._layer(leaf, offset, step)) for leaf, offset in filter(None, found)]
 
     def indexed(self, value: Value) -> list[tuple[int, int]]:
         """The layer that `value` is, if it is one, as in a Python loop over a stack."""
         if value.size and (found := self._locate(value, 0)):
             stack = self.program.inputs[found[0]]
-            if stack.size > value.size and stack.size == value.size * stack.shape[0]:
-                return [(found[0], found[1] // value.size)]
+            if stack.size > value.size and stack.size in (value.size * n for n in stack.shape[:2]):
+                return [(found[0], self._layer(*found, value.size))]
         return []
+
+    def _layer(self, leaf: int, offset: int, size: int) -> int:
+        """The number of the layer, of `size` entries, that starts at `offset` in an input.
+
+        The layers lie along one axis, which need not be the first, or along the first few.
+        """
+        stack = self.program.inputs[leaf]
+        places = zip(np.unravel_index(offset, stack.shape), stack.shape, strict=True)
+        return next((int(i) for i, n in places if i and n * size == stack.size), offset // size)
 
     def _locate(self, value: Value, offset: int) -> tuple[int, int] | None:
         """The input, and the offset in it, that the entry at `offset` comes from."""
@@ -61,18 +72,19 @@ def _step_back(op: Op, result: Value, offset: int) -> tuple[Value, int] | None:
     if isinstance(op, SplitStack) or (op.name in ("split", "unstack") and op.params["axis"] == 0):
         before = op.outputs[: op.outputs.index(result)]
         return op.inputs[0], offset + sum(value.size for value in before)
-    if op.name == "slice" and result.shape[1:] == op.inputs[0].shape[1:] and result.ndim:
-        stride = op.params["strides"][0] if op.params["strides"] else 1
-        row, rest = divmod(offset, length := result.size // result.shape[0])
-        return op.inputs[0], (op.params["start_indices"][0] + row * stride) * length + rest
+    if op.name in ("slice", "transpose") and result.ndim:
+        [operand], index = op.inputs, np.array(np.unravel_index(offset, result.shape))
+        if op.name == "slice":
+            index = op.params["start_indices"] + index * (op.params["strides"] or 1)
+        else:
+            index = index[np.argsort(op.params["permutation"])]
+        return operand, int(np.ravel_multi_index(tuple(index), operand.shape))
     if op.name == "concatenate" and op.params["dimension"] == 0:
         for value in op.inputs:
             if offset < value.size:
                 return value, offset
             offset -= value.size
     same_entries = op.has(Trait.ARITHMETIC | Trait.VIEW) or isinstance(op, Constraint)
-    if (same_entries or op.name == "stop_gradient") and not any(
-        op.params.get("permutation", ())[:1]
-    ):
+    if same_entries or op.name == "stop_gradient":
         return next(((value, offset) for value in op.inputs if value.size == result.size), None)
     return None

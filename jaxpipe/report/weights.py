@@ -92,15 +92,19 @@ def find_transfers(
     readings: Sequence[Sequence[Reading]],
     paths: Mapping[int, str],
     messenger: Messenger,
-) -> tuple[tuple[Transfer, ...], tuple[Transfer, ...]]:
-    """The weights that move between ranks, and those that are gathered within one."""
+) -> dict[Transfer, float]:
+    """The weights that move between ranks or are gathered within one, with the seconds of that."""
     program, pipe_axis = compilation.history["partition"], compilation.target.pipe_axis
     origins = {program.inputs[i]: Leaves([i]) for i in paths}
     sent: dict[tuple[Leaves, Axes], Counter[int | None]] = defaultdict(Counter)
+    seconds: dict[tuple[Leaves, Axes], float] = defaultdict(float)
     for op, leaves, runs, rank in _ops_on_weights(program, origins, 1, None):
         for kind, axes, operand, nbytes in messenger.of(op):
             if operand.ndim and (pipe_axis in axes or kind in ("all_gather", "all_to_all")):
                 sent[leaves, axes][rank] += round(runs * nbytes)
+                share = 1 if rank is None else 1 / compilation.target.ranks
+                time = messenger.links.seconds(kind, axes, operand.nbytes)
+                seconds[leaves, axes] += share * runs * time
 
     readers: dict[int, set[int]] = defaultdict(set)
     for loop, chunks in zip(program.find(Loop), readings, strict=True):
@@ -115,15 +119,13 @@ def find_transfers(
             return "split at rest" if None in ranks else "on another rank"
         return "dealt" if stacks.issuperset(leaves) else "tied"
 
-    moved, gathered = [], []
+    found = {}
     for (leaves, axes), by_rank in sent.items():
         weights = tuple(paths[leaf] for leaf in sorted(leaves))
         nbytes = by_rank.pop(None, 0) + max(by_rank.values(), default=0)
-        if pipe_axis in axes:
-            moved.append(Transfer(weights, reason(leaves), axes, nbytes))
-        else:
-            gathered.append(Transfer(weights, "sharded", axes, nbytes))
-    return tuple(moved), tuple(gathered)
+        why = reason(leaves) if pipe_axis in axes else "sharded"
+        found[Transfer(weights, why, axes, nbytes)] = seconds[leaves, axes]
+    return found
 
 
 def _ops_on_weights(
@@ -138,9 +140,7 @@ def _ops_on_weights(
                 consts, _, stacked = op.parts(pairs)
                 pairs = [*consts, *stacked]
             known = {inner: origins[outer] for inner, outer in pairs if outer in origins}
-            trips = op.microbatches if isinstance(op, Loop) else 1
-            trips = op.length if isinstance(op, Scan) else trips
-            yield from _ops_on_weights(body, known, runs * trips, here)
+            yield from _ops_on_weights(body, known, runs * op.trips, here)
         if isinstance(op, Barrier):
             pairs = list(zip(op.outputs, op.inputs, strict=True))
             origins.update((new, origins[old]) for new, old in pairs if old in origins)

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.schedules.jobs import is_index
+from jaxpipe.target.platform import slice_of
 
 
 def make_mesh(**sizes: int) -> Mesh:
@@ -82,7 +83,7 @@ def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     """
     if devices[0].platform != "tpu" or len(devices) < jax.device_count():
         return np.array(_nearby(devices, shape)).reshape(shape)
-    slices = len(set(map(_slice_of, devices)))
+    slices = len(set(map(slice_of, devices)))
     if slices == 1:
         return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     across: list[int] = []  # The first axes go across slices.
@@ -109,17 +110,9 @@ def _divided(devices: Sequence[Any], parts: int) -> list[list[Any]]:
     sides = [(len(set(column)) % parts == 0, np.ptp(column)) for column in places.T]
     dims = sorted(range(len(sides)), key=sides.__getitem__, reverse=True)
     order = sorted(
-        range(len(devices)), key=lambda i: (_slice_of(devices[i]), places[i, dims].tolist())
+        range(len(devices)), key=lambda i: (slice_of(devices[i]), places[i, dims].tolist())
     )
     return [[devices[i] for i in group] for group in np.reshape(order, (parts, -1))]
-
-
-def _slice_of(device: Any) -> int:
-    """Which devices share fast links: a TPU slice, or a node or NVLink domain of GPUs.
-
-    Processes say nothing about that. A launcher may deal them round the nodes.
-    """
-    return getattr(device, "slice_index", 0)
 
 
 def _place_of(device: Any) -> tuple[int, ...]:

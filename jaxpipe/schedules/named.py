@@ -90,6 +90,11 @@ def placement(name: str, ranks: int, chunks: int | None) -> tuple[int, ...]:
     return v_shape.placement(ranks)
 
 
+def goes_by_costs(name: str) -> bool:
+    """Whether the table of a schedule, or the choice of "auto", depends on the jobs' costs."""
+    return name == "auto" or len(_look_up(name).builders) > 1
+
+
 def build(name: str, ranks: int, chunks: int | None, microbatches: int, costs: Costs) -> Table:
     """The table of a named schedule, from whichever of its builders simulates fastest.
 

@@ -71,7 +71,8 @@ class _SearchSpace:
         cls, placement: tuple[int, ...], capacity: int, microbatches: int, costs: Costs
     ) -> "_SearchSpace":
         """Rounds the costs to integers, so that equally fast paths tie exactly."""
-        times = [time + costs.tick for time in (*costs.forward, *costs.backward, *costs.weight)]
+        overhead = costs.tick + costs.hand_off  # In such a table, most ticks wait for a hand-off.
+        times = [time + overhead for time in (*costs.forward, *costs.backward, *costs.weight)]
         longest = max(times) or 1
         rounded = tuple(round(1e6 * time / longest) for time in times)
         owned = tuple(tuple(c for c, r in enumerate(placement) if r == rank) for rank in (0, 1))

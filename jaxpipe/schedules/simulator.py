@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.schedules.jobs import Job, Kind
-from jaxpipe.schedules.table import Table
+from jaxpipe.schedules.table import Table, Urgency
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,9 @@ class Costs:
     """The time of each chunk's jobs, in any one unit.
 
     `backward` is the input gradient and `weight` the weight gradient. `whole` is both in one job,
-    by default their sum. `tick` is an overhead on every tick that holds a job.
+    by default their sum. `tick` is an overhead on every tick that holds a job. `hand_off` is
+    the time that results take to reach another rank. If it `overlaps`, they travel beside the next
+    tick's jobs, unless one of those needs them.
     """
 
     forward: tuple[float, ...]
@@ -24,6 +26,8 @@ class Costs:
     weight: tuple[float, ...]
     whole: tuple[float, ...] | None = None
     tick: float = 0.0
+    hand_off: float = 0.0
+    overlaps: bool = True
 
     def __post_init__(self) -> None:
         for name in ("forward", "backward", "weight", "whole"):
@@ -58,6 +62,7 @@ class Timeline:
       duration: The step's time, in the unit of its `Costs`.
       idle: For each rank, the time in which it runs no job.
       efficiency: The share of `duration` in which the average rank is busy.
+      waits: The start and the end of each time in which all ranks wait for hand-offs.
       spans: Every job, with its start and end.
       peak_activations: For each rank, the most activations that it holds at once, where 1 is one
         micro-batch's in all of the rank's chunks. A chunk holds them from its F job until its W
@@ -67,29 +72,32 @@ class Timeline:
     duration: float
     idle: tuple[float, ...]
     efficiency: float
+    waits: tuple[tuple[float, float], ...] = field(repr=False)
     spans: tuple[Span, ...] = field(repr=False)
     peak_activations: tuple[float, ...]
 
 
 def simulate(table: Table, costs: Costs) -> Timeline:
-    """Runs `table` on `costs`. Hand-offs take no time beyond `costs.tick`."""
+    """Runs `table` on `costs`."""
     times = _job_times(table, costs)
     spans: list[Span] = []
     busy = [0.0] * table.ranks
-    now = 0.0
-    for tick in filter(any, table.ticks):
-        start = now
+    now, waits = 0.0, []
+    for tick, (before, running, after) in zip(table.ticks, _tick_times(table, costs), strict=True):
+        start = now + before
         for rank, job in enumerate(tick):
             if job:
                 time = times[job.kind][job.chunk]
                 spans.append(Span(rank, job, start, start + time))
                 busy[rank] += time
-                now = max(now, start + time)
-        now += costs.tick
+        end = start + running
+        waits += [wait for wait in ((now, start), (end, end + after)) if wait[0] < wait[1]]
+        now = end + after
     return Timeline(
         duration=now,
         idle=tuple(now - time for time in busy),
         efficiency=sum(busy) / (table.ranks * now) if now else 1.0,
+        waits=tuple(waits),
         spans=tuple(spans),
         peak_activations=_peak_activations(table),
     )
@@ -100,12 +108,23 @@ def duration(table: Table, costs: Costs) -> float:
 
     It is rounded, so that floating-point error doesn't decide between equally fast tables.
     """
-    times = _job_times(table, costs)
-    total = math.fsum(
-        costs.tick + max(times[job.kind][job.chunk] for job in tick if job)
-        for tick in filter(any, table.ticks)
-    )
+    total = math.fsum(map(sum, _tick_times(table, costs)))
     return float(f"{total:.10g}")
+
+
+def _tick_times(table: Table, costs: Costs) -> Iterator[tuple[float, float, float]]:
+    """For each tick: the wait for hand-offs before its jobs, their time, and the wait after."""
+    times = _job_times(table, costs)
+    urgencies = table.hand_offs if costs.hand_off else [Urgency.NONE] * len(table.ticks)
+    for tick, urgency in zip(table.ticks, urgencies, strict=True):
+        jobs = [times[job.kind][job.chunk] for job in tick if job]
+        running = costs.tick + max(jobs) if jobs else 0.0
+        if urgency is Urgency.NONE:
+            yield 0.0, running, 0.0
+        elif urgency is Urgency.LATER and costs.overlaps:
+            yield 0.0, running, max(costs.hand_off - running, 0.0)
+        else:
+            yield costs.hand_off, running, 0.0
 
 
 def check_costs(costs: Costs, name: str, model_chunks: int) -> None:

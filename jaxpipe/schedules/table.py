@@ -1,5 +1,6 @@
 """A schedule with every job assigned to a tick. The compiled loop steps through such a table."""
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +8,14 @@ from functools import cached_property
 from jaxpipe.schedules.jobs import Job
 
 Ticks = tuple[tuple[Job | None, ...], ...]
+
+
+class Urgency(enum.Enum):
+    """Whether a tick has hand-offs, and whether one of its own jobs waits for one."""
+
+    NONE = enum.auto()
+    LATER = enum.auto()
+    NOW = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,28 @@ class Table:
             job.kind == "FB"[t % 2] for t, tick in enumerate(self.ticks) for job in tick if job
         )
         return 2 if alternates else 1
+
+    @cached_property
+    def hand_offs(self) -> tuple[Urgency, ...]:
+        """For each tick, how soon it needs what the tick before it sends to other ranks."""
+        found, sent = [], set[tuple[str, int, int]]()
+        for tick in self.ticks:
+            jobs = [job for job in tick if job]
+            is_awaited = not sent.isdisjoint(jobs)
+            found.append(Urgency.NOW if is_awaited else Urgency.LATER if sent else Urgency.NONE)
+            sent = {
+                (kind, reader, microbatch)
+                for kind, chunk, microbatch in jobs
+                if (reader := self._remote_readers.get((kind, chunk))) is not None
+            }
+        return tuple(found)
+
+    @cached_property
+    def _remote_readers(self) -> dict[tuple[str, int], int]:
+        """For each kind of job and chunk, the chunk on another rank that reads its results."""
+        ranks = self.placement
+        cuts = [c for c in range(len(ranks) - 1) if ranks[c] != ranks[c + 1]]
+        return {("F", c): c + 1 for c in cuts} | {("B", c + 1): c for c in cuts}
 
     def _jobs(self) -> Iterator[Job]:
         return (job for tick in self.ticks for job in tick if job)

@@ -1,6 +1,10 @@
 """The kinds of device, and the ways in which their compilers need different programs."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -13,14 +17,20 @@ TPU_TILE = 8, 128
 _LINE = (1024,)
 """The row of a buffer of flattened values, where the platform has no better shape for one."""
 
+_COMPILING_FOR: ContextVar["Platform | None"] = ContextVar("platform", default=None)
+
 
 @dataclass(frozen=True)
 class Platform:
     """One of XLA's back ends.
 
     Attributes:
-      name: JAX's name for it, such as "cpu", "gpu" or "tpu".
-      overlaps_hand_offs: Whether a `ppermute` can travel while a job runs. A CPU's blocks.
+      name: The name that JAX lowers for, such as "cpu", "cuda" or "tpu".
+      overlaps_collectives: Whether a collective, such as a hand-off, can travel while a kernel
+        runs. A CPU's blocks.
+      weighs_fusions: Whether an op is fused into several readers only if that saves traffic to
+        memory. A CPU fuses whatever is cheap to compute.
+      fuses_products: Whether a product's kernel can hold the elementwise ops around it.
       guards_with_while: Whether a job's guard must be a `while_loop` of no trips or one, because a
         `cond` would copy the stashes.
       fixes_buffer_layouts: Whether a buffer's order in memory must be stated, because the compiler
@@ -30,24 +40,54 @@ class Platform:
     """
 
     name: str
-    overlaps_hand_offs: bool = True
+    overlaps_collectives: bool = True
+    weighs_fusions: bool = True
+    fuses_products: bool = False
     guards_with_while: bool = False
     fixes_buffer_layouts: bool = False
     flat_rows: tuple[RowShape, ...] = (_LINE,)
 
     @staticmethod
     def named(name: str) -> "Platform":
+        """JAX's "gpu" is taken for NVIDIA's."""
         if name == "cpu":
-            return Platform(name, overlaps_hand_offs=False, flat_rows=((), _LINE))
+            rows = (), _LINE
+            return Platform(name, overlaps_collectives=False, weighs_fusions=False, flat_rows=rows)
         if name == "tpu":
-            return Platform(name, fixes_buffer_layouts=True, flat_rows=(TPU_TILE,))
-        return Platform(name, guards_with_while=name in ("gpu", "cuda", "rocm"))
+            return Platform(
+                name, fuses_products=True, fixes_buffer_layouts=True, flat_rows=(TPU_TILE,)
+            )
+        name = "cuda" if name == "gpu" else name
+        return Platform(name, guards_with_while=name in ("cuda", "rocm"))
 
     @staticmethod
-    def default() -> "Platform":
-        """The platform on which JAX runs code that no mesh places."""
-        return Platform.named(jax.default_backend())
+    def of(device: Any) -> "Platform":
+        """The platform of a real device, or of a mesh's `AbstractDevice`."""
+        is_amd = device.platform == "gpu" and "AMD" in device.device_kind
+        return Platform.named("rocm" if is_amd else device.platform)
+
+    @staticmethod
+    def current() -> "Platform":
+        """The platform of the step that is being compiled, or else that of JAX's default device."""
+        return _COMPILING_FOR.get() or Platform.of(jax.devices()[0])
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Makes this the current platform, for code that rewrites a function as it is traced."""
+        token = _COMPILING_FOR.set(self)
+        try:
+            yield
+        finally:
+            _COMPILING_FOR.reset(token)
 
     @property
     def is_cpu(self) -> bool:
         return self.name == "cpu"
+
+
+def slice_of(device: Any) -> int:
+    """Which devices share fast links: a TPU slice, or a node or NVLink domain of GPUs.
+
+    Processes say nothing about that. A launcher may deal them round the nodes.
+    """
+    return getattr(device, "slice_index", 0)

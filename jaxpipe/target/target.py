@@ -1,5 +1,6 @@
-"""The target of a compilation: a mesh, seen as ranks along its pipe axis, on a platform."""
+"""The target of a compilation: a mesh, seen as ranks along its pipe axis, on some hardware."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxpipe.ir.layout import Layout, Sizes, spec_axes
-from jaxpipe.target.platform import Platform
+from jaxpipe.target.hardware import Hardware, hardware_of, stand_in
+from jaxpipe.target.links import Links
+from jaxpipe.target.platform import Platform, slice_of
+from jaxpipe.target.timer import Timer
 
 
 @dataclass(frozen=True)
@@ -19,21 +23,46 @@ class Target:
     Attributes:
       mesh: The user's. With an `AbstractMesh`, a step can be planned and lowered, but not run.
       pipe_axis: The axis of the ranks, or None if there is only one rank.
-      platform: That of the mesh's devices, or JAX's default one for an `AbstractMesh`.
+      platform: What the program is built for.
+      hardware: What it is timed for, or None if that is not known.
     """
 
     mesh: Mesh | AbstractMesh
     pipe_axis: str | None
     platform: Platform
+    hardware: Hardware | None
     _shardings: dict[Layout, NamedSharding] = field(default_factory=dict, compare=False)
 
     @staticmethod
-    def of(mesh: Mesh | AbstractMesh, pipe_axis: str) -> "Target":
-        if isinstance(mesh, Mesh):
-            platform = Platform.named(mesh.devices.flat[0].platform)
+    def of(mesh: Mesh | AbstractMesh, pipe_axis: str, hardware: Hardware | None) -> "Target":
+        """Real devices decide the platform. For an `AbstractMesh`, `hardware` comes first."""
+        device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
+        if hardware and not isinstance(mesh, Mesh):
+            platform = Platform.named(hardware.platform)
         else:
-            platform = Platform.default()
-        return Target(mesh, pipe_axis if mesh.shape.get(pipe_axis, 1) > 1 else None, platform)
+            platform = Platform.of(device) if device else Platform.current()
+        hardware = hardware or (hardware_of(device.device_kind) if device else None)
+        axis = pipe_axis if mesh.shape.get(pipe_axis, 1) > 1 else None
+        return Target(mesh, axis, platform, hardware)
+
+    @cached_property
+    def timer(self) -> Timer:
+        """Times programs on the hardware, or on a stand-in that has its platform's proportions."""
+        hardware = self.hardware or stand_in(self.platform.name)
+        links = Links(hardware, self.sizes, self._nodes(hardware.node_size))
+        return Timer(hardware, Platform.named(hardware.platform), links)
+
+    def _nodes(self, size: int) -> np.ndarray:
+        """The node of each device. An `AbstractMesh` is laid out as `make_mesh` would do it."""
+        if not isinstance(self.mesh, Mesh):
+            names = sorted(self.sizes, key=lambda name: name != self.pipe_axis)
+            places = np.arange(self.mesh.size).reshape([self.sizes[name] for name in names])
+            return places.transpose([names.index(name) for name in self.sizes]) // size
+        counts, nodes = Counter[int](), {}
+        for device in sorted(self.mesh.devices.flat, key=lambda d: (d.process_index, d.id)):
+            nodes[device] = slice_of(device) * self.mesh.size + counts[slice_of(device)] // size
+            counts[slice_of(device)] += 1
+        return np.reshape([nodes[d] for d in self.mesh.devices.flat], self.mesh.devices.shape)
 
     @cached_property
     def sizes(self) -> Sizes:

@@ -1,8 +1,8 @@
 """The cut pass: gives every op in a micro-batch loop its chunk.
 
 It needs the traced loops. `graph` lines their heavy ops up, `segments` finds where that line may be
-cut, and `choice` assigns the segments to chunks. A scan over layers that spans several chunks is
-then cut into shorter ones, by `layers`.
+cut, and `choice` assigns the segments to chunks, by their `prices`. A scan over layers that spans
+several chunks is then cut into shorter ones, by `layers`.
 
 It leaves each loop with its `placement`, and a `Result` op for each output. Ops that read only
 weights may have no chunk: they will run once, outside the loop. The other ops that `graph` left out
@@ -32,6 +32,7 @@ from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks, unroll_outer_scans
+from jaxpipe.passes.cut.prices import Prices
 
 _MOST_CHUNKS_FOLLOWED = 16
 """An evaluation loop tries placements with up to this many chunks on a rank."""
@@ -47,10 +48,10 @@ def run(compilation: Compilation) -> Compilation:
     def cut_loop(loop: TracedLoop) -> TracedLoop:
         loop = _without_unused_results(loop, used)
         try:
-            return _cut_loop(loop, origins, options.cut, options.placement)
+            return _cut_loop(compilation, loop, origins, options.cut, options.placement)
         except JaxpipeError as error:
             if isinstance(error, TooFewSegments) and compilation.target.ranks == 1:
-                return _cut_loop(loop, origins, "auto", (0,))
+                return _cut_loop(compilation, loop, origins, "auto", (0,))
             if error.where:
                 raise
             raise JaxpipeError(str(error), where=loop.tag.where) from None
@@ -115,7 +116,11 @@ def _without_unused_results(loop: TracedLoop, used: Collection[Value]) -> Traced
 
 
 def _cut_loop(
-    loop: TracedLoop, origins: Mapping[Value, Origin], how: Cut, placement: Placement
+    compilation: Compilation,
+    loop: TracedLoop,
+    origins: Mapping[Value, Origin],
+    how: Cut,
+    placement: Placement,
 ) -> TracedLoop:
     """`loop` with a chunk for its ops, and with the placement that was chosen."""
     shared, trained, operands = loop.shared_inputs, loop.trained_inputs, loop.operands
@@ -124,9 +129,10 @@ def _cut_loop(
         body = unroll_outer_scans(body, invariant(body.ops, shared))
     active = differentiable(body.ops, trained)
     known = {value: origins.get(operands[value], Origin("", value.ndim)) for value in shared}
-    graph = build_graph(body, known, active)
+    prices = Prices(compilation, loop.with_bodies(body), active)
+    graph = build_graph(body, known, active, prices.of if len(placement) > 1 else lambda _: 0.0)
     placements = [placement] if trained else [placement, *_usual_placements(max(placement) + 1)]
-    choice = choose_cut(body, graph, how, placements, loop.microbatches)
+    choice = choose_cut(body, graph, how, placements, loop.microbatches, prices)
     body = _tag_nodes(body, graph, choice, movable(body.ops, shared, active))
     if any(choice.placement):
         body = split_indexed_stacks(

@@ -16,6 +16,7 @@ from jaxpipe.ir.program import Program, Value
 from jaxpipe.passes.cut.balance import balance
 from jaxpipe.passes.cut.graph import Graph, Node
 from jaxpipe.passes.cut.layers import stored_as
+from jaxpipe.passes.cut.prices import Prices
 from jaxpipe.passes.cut.segments import (
     Granularity,
     Segments,
@@ -25,7 +26,6 @@ from jaxpipe.passes.cut.segments import (
     pattern_positions,
     side_by_side,
 )
-from jaxpipe.target.costs import LINK_BYTE
 
 _WORTH_MOVING_LAYERS = 1.03
 """A cut that moves stacked layers must be this much faster, since moved layers take room twice."""
@@ -45,7 +45,12 @@ class Choice:
 
 
 def choose_cut(
-    body: Program, graph: Graph, cut: Cut, placements: Sequence[Placement], microbatches: int
+    body: Program,
+    graph: Graph,
+    cut: Cut,
+    placements: Sequence[Placement],
+    microbatches: int,
+    prices: Prices,
 ) -> Choice:
     """Chooses the chunk of each node of `graph`, as the user's `cut` says.
 
@@ -81,9 +86,8 @@ def choose_cut(
     # Stacked layers that are cut evenly needn't move, which can make up for a less balanced cut.
     if even and (in_place := _best(graph, options, placement, _on_ranks(even, placement))):
         scans = {node.op: node.stacked_inputs for node in even}
-        moved = sum(value.nbytes for stacked in scans.values() for value in stacked)
         jobs = microbatches * len(placement) / ranks
-        moving = 2 * LINK_BYTE * moved / ranks
+        moving = prices.moving(value for stacked in scans.values() for value in stacked)
         if jobs * in_place.slowest <= _WORTH_MOVING_LAYERS * jobs * free.slowest + moving:
             return in_place
     return free
@@ -132,13 +136,24 @@ def _by_counts(graph: Graph, counts: Sequence[int], placement: Placement) -> Cho
     """The cut for `cut=[...]`, which gives each chunk's number of segments."""
     segments = between(graph, graph.marks or automatic_cuts(graph)[0].positions)
     if sum(counts) != len(segments):
-        why = f"{len(graph.marks)} marks" if graph.marks else "its layers and what is around them"
         raise JaxpipeError(
             f"cut={list(counts)} deals out {sum(counts)} segments, but the model has "
-            f"{len(segments)}, from {why}. Make the counts add up to {len(segments)}."
+            f"{len(segments)}. {_explain_segments(graph, segments)} Make the counts add up to "
+            f"{len(segments)}."
         )
     owners = [chunk for chunk, count in enumerate(counts) for _ in range(count)]
     return _choice(graph, segments, owners, placement)
+
+
+def _explain_segments(graph: Graph, segments: Segments) -> str:
+    def reads(segment: Sequence[int]) -> str:
+        paths = dict.fromkeys(w.path for node in segment for w in graph.nodes[node].weights)
+        return ", ".join([*paths][:3]) + ", ..." * (len(paths) > 3) or "no weight"
+
+    what = "Each layer is one, and so are the embedding before them and the head after them."
+    if graph.marks:
+        what = f"Its {len(graph.marks)} marks lie between them."
+    return f"{what} The first reads {reads(segments[0])}, and the last {reads(segments[-1])}."
 
 
 def _by_pins(

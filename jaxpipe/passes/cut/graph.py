@@ -4,7 +4,7 @@ Most ops *float*: they read only weights, or cheaply derive something from the b
 wherever they are needed. The others are nodes, and so is each layer of a scan.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.target.costs import MEMORY_BYTE, cost
 
 
 class Origin(NamedTuple):
@@ -46,7 +45,7 @@ class Origin(NamedTuple):
 class Node:
     """An op, or the step of a scan that reads entry `layer` of its stacked inputs.
 
-    Its `cost` includes its backward pass, and `weights` are those that it reads.
+    Its `cost`, in seconds, includes its backward pass, and `weights` are those that it reads.
     """
 
     op: Op
@@ -105,7 +104,12 @@ class Graph:
         return until - int(nbytes[until:after:-1].argmin())
 
 
-def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collection[Value]) -> Graph:
+def build_graph(
+    body: Program,
+    origins: Mapping[Value, Origin],
+    active: Collection[Value],
+    cost: Callable[[Op], float],
+) -> Graph:
     """The graph of a loop's `body`.
 
     `origins` has the shared inputs of `body`. A gradient flows through the `active` values.
@@ -132,10 +136,7 @@ def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collecti
             continue
 
         layers = _layers(op, marked, weights)
-        gradients = sum(value in active for value in op.inputs)
-        # A weight's gradient is written, and then added to its accumulator.
-        summed = sum(value.nbytes for value in op.inputs if value in active and value in same)
-        each = (cost(op) * (1 + min(gradients, 2)) + 2 * MEMORY_BYTE * summed) / len(layers)
+        each = cost(op) / len(layers)
         first, last = len(nodes), len(nodes) + len(layers) - 1
         nodes += [Node(op, layer, each, read) for layer in layers]
         links += [Link(made_by[value], first, value) for value in op.inputs if value in made_by]
@@ -144,7 +145,7 @@ def build_graph(body: Program, origins: Mapping[Value, Origin], active: Collecti
             links += [Link(i, i + 1, value) for i in range(first, last) for value in carries]
             links += [Link(made_by[v], last, v) for v in (*consts, *stacked) if v in made_by]
         if isinstance(op, Scan) and marked:
-            start = first + _mark_ends_layer(op)
+            start = first + _mark_ends_layer(op, cost)
             marks += range(start, start + len(layers))
         made_by.update(dict.fromkeys(op.outputs, last))
     return Graph(nodes, links, marks)
@@ -171,11 +172,12 @@ def _is_marked(op: Op) -> bool:
     return bool(marks) and isinstance(op, Scan) and op.length > 0
 
 
-def _mark_ends_layer(scan: Scan) -> bool:
+def _mark_ends_layer(scan: Scan, cost: Callable[[Op], float]) -> bool:
     """Whether the scan's last mark is nearer, by cost, to the end of a layer than to its start.
 
     A scan can be cut only between layers, so the mark counts as being at the nearer end.
     """
     ops = scan.body.ops
     last = max(i for i, op in enumerate(ops) if any(isinstance(inner, Mark) for inner in op.walk()))
-    return sum(map(cost, ops[: last + 1])) >= sum(map(cost, ops[last + 1 :]))
+    costs = [sum(map(cost, op.walk())) for op in ops]
+    return sum(costs[: last + 1]) >= sum(costs[last + 1 :])

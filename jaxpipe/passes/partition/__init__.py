@@ -1,26 +1,23 @@
 """The partition pass: from global shapes to one device's, with every collective written out.
 
-It needs ops and state with their ranks. `propagate` first infers a layout for every value from the
-few that the user gave. `localize` then rewrites op by op, and reshards an operand wherever it isn't
-in the layout that its op needs. The pass leaves every value with a layout, and fills in
-`input_layouts`, `output_layouts` and `unruled`.
+It needs ops and state with their ranks. The partitioner's `propagate` first infers a layout for
+every value from the few that the user gave. `localize` then rewrites op by op, and reshards an
+operand wherever it isn't in the layout that its op needs. The pass leaves every value with a
+layout, and fills in `input_layouts`, `output_layouts` and `unruled`.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Layout
-from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.program import Value
-from jaxpipe.ir.rewrite import ancestors, free_values
+from jaxpipe.partitioner.linearity import gradient_terms
+from jaxpipe.partitioner.localize import localize
+from jaxpipe.partitioner.propagate import Requests, propagate
+from jaxpipe.partitioner.scope import Context
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.partition.linearity import gradient_terms
-from jaxpipe.passes.partition.localize import localize
-from jaxpipe.passes.partition.propagate import Requests, propagate
-from jaxpipe.passes.partition.scope import Context
 from jaxpipe.passes.partition.waste import warn_of_idle_axes, warn_of_small_microbatches
+from jaxpipe.passes.rough import batch_inputs
 
 
 def run(compilation: Compilation) -> Compilation:
@@ -62,31 +59,11 @@ def _requests(compilation: Compilation) -> Requests:
     return Requests(
         given={value: layout for value, layout in known if layout},
         successors={i: program.inputs[j] for i, j in compilation.successors.items()},
-        batch=_batch_inputs(compilation),
+        batch=batch_inputs(compilation),
         split_at_rest=compilation.split_at_rest,
         pipe_axis=target.pipe_axis,
         zero_axis=zero_axis if zero_axis and target.sizes[zero_axis] > 1 else None,
     )
-
-
-def _batch_inputs(compilation: Compilation) -> list[Value]:
-    """The inputs that hold the batch: those whose rows a loop splits.
-
-    Without a loop, the batch is guessed among the arguments whose rows are sharded. The guess
-    prefers an argument that isn't state, then one with few leaves, then a late one.
-    """
-    program, leaves = compilation.program, compilation.traced.leaves
-    if stacked := [value for loop in program.find(Loop) for value in loop.stacked_operands]:
-        rows = {value.shape[0] * value.shape[1] for value in stacked if value.ndim > 1}
-        around = [op for op in program.ops if not isinstance(op, Loop)]
-        sources = set(free_values(ancestors(around, stacked)))
-        return [v for v in program.inputs if v in sources and v.ndim and v.shape[0] in rows]
-    sizes = Counter(leaf.argument for leaf in leaves)
-    state = {leaves[i].argument for i in compilation.successors.values()}
-    each = zip(leaves, compilation.requested_inputs, strict=True)
-    sharded = {leaf.argument for leaf, layout in each if layout and any(layout.dims[:1])}
-    best = min(sharded, key=lambda n: (n in state, sizes[n], -n), default=None)
-    return [v for v, leaf in zip(program.inputs, leaves, strict=True) if leaf.argument == best]
 
 
 def _output_targets(

@@ -4,8 +4,8 @@ from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program
+from jaxpipe.partitioner.propagate import Inferred, Requests
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.partition.propagate import Inferred, Requests
 
 
 def warn_of_idle_axes(partitioned: Program, compilation: Compilation) -> None:

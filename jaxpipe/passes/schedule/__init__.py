@@ -2,28 +2,24 @@
 
 It needs loops with their backward ops. `split` separates the weight gradients, for the schedules
 that run them later, and `stash` lets jobs compute again what is cheaper to compute than to store.
-It leaves each loop that is on several ranks as a `Pipeline`.
+`costs` times the jobs. It leaves each loop that is on several ranks as a `Pipeline`.
 """
 
-from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from jaxpipe import schedules
 from jaxpipe.backend.allocation import allocate
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.ir.loop import Loop, Pipeline, Task
+from jaxpipe.ir.loop import Loop, Pipeline
 from jaxpipe.ir.ops import SplitStack
 from jaxpipe.ir.program import Program, Role
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.rough import Rough
+from jaxpipe.passes.schedule.costs import estimate_costs
 from jaxpipe.passes.schedule.split import split_backward
 from jaxpipe.passes.schedule.stash import thin_stashes
 from jaxpipe.schedules import Costs, Schedule, Table
-from jaxpipe.schedules.jobs import Kind
-from jaxpipe.target.costs import job_costs
-
-_TICK_OVERHEAD = 0.03
-"""What a tick costs beyond its job, as a share of a forward job: hand-offs, guards, waiting."""
 
 
 def run(compilation: Compilation) -> Compilation:
@@ -35,7 +31,7 @@ def run(compilation: Compilation) -> Compilation:
         and len(program.find(Loop)) == 1
         and not program.find(SplitStack)
     )
-    schedule = partial(_schedule_loop, wanted=options.schedule, v_shapes=ranks_are_free)
+    schedule = partial(_schedule_loop, compilation, v_shapes=ranks_are_free)
     return compilation.with_program(program.replacing(Loop, schedule))
 
 
@@ -43,34 +39,26 @@ def run(compilation: Compilation) -> Compilation:
 class _Bodies:
     """A loop's two possible bodies: `unsplit`, and `split` with its weight-gradient tasks."""
 
-    loop: Loop
+    rough: Rough
 
     @cached_property
     def unsplit(self) -> Program:
-        roles = Role.FORWARD, Role.BACKWARD
-        return thin_stashes(self.loop.body, self.loop.shared_inputs, roles)
+        return self._thinned(self.rough.loop.body, Role.FORWARD, Role.BACKWARD)
 
     @cached_property
     def split(self) -> Program:
-        body = split_backward(self.unsplit, self.loop.gradients)
-        return thin_stashes(body, self.loop.shared_inputs, [Role.WEIGHT_GRADIENT])
+        body = split_backward(self.unsplit, self.rough.loop.gradients)
+        return self._thinned(body, Role.WEIGHT_GRADIENT)
 
     def of(self, table: Table) -> Program:
         return self.split if table.splits_backward else self.unsplit
 
-    def costs(self) -> Costs:
-        chunks = range(len(self.loop.placement))
-        split, unsplit = job_costs(self.split), job_costs(self.unsplit)
-
-        def of(costs: Counter[Task], kind: Kind) -> tuple[float, ...]:
-            return tuple(costs[Task(kind, chunk)] for chunk in chunks)
-
-        tick = _TICK_OVERHEAD * sum(of(unsplit, "F")) / len(chunks)
-        return Costs(of(unsplit, "F"), of(split, "B"), of(split, "W"), of(unsplit, "B"), tick)
+    def _thinned(self, body: Program, *roles: Role) -> Program:
+        return thin_stashes(body, self.rough.loop.shared_inputs, roles, self.rough.nbytes)
 
 
-def _schedule_loop(loop: Loop, wanted: str | Schedule, v_shapes: bool) -> Loop:
-    placement, length = loop.placement, loop.microbatches
+def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop:
+    placement, length, wanted = loop.placement, loop.microbatches, compilation.options.schedule
     ranks = max(placement) + 1
     if loop.trained and isinstance(wanted, Schedule) and wanted.microbatches != length:
         message = (
@@ -81,20 +69,25 @@ def _schedule_loop(loop: Loop, wanted: str | Schedule, v_shapes: bool) -> Loop:
     if ranks == 1:
         return loop
 
-    bodies = _Bodies(loop)
-    costs, chunks = bodies.costs(), len(placement) // ranks
+    bodies, chunks = _Bodies(rough := Rough(compilation, loop)), len(placement) // ranks
+    on_a_device = cache(rough.on_a_device)
+
+    def costs() -> Costs:
+        unsplit, split = (loop.with_bodies(on_a_device(b)) for b in (bodies.unsplit, bodies.split))
+        return estimate_costs(unsplit, split, compilation.target)
+
+    def memory(table: Table) -> int:
+        return allocate(on_a_device(bodies.of(table)), table, flat_row=()).nbytes
+
     if not loop.trained:
         table = schedules.forward_only(placement, length)
     elif isinstance(wanted, Schedule):
-        table = schedules.tabulate(wanted, costs)
-    elif wanted != "auto":
-        table = schedules.build(wanted, ranks, chunks, length, costs)
+        table = schedules.tabulate(wanted, costs())
+    elif wanted == "auto":
+        table = schedules.choose(ranks, chunks, length, costs(), memory, v_shapes=v_shapes)
     else:
-
-        def memory(table: Table) -> int:
-            return allocate(bodies.of(table), table, flat_row=()).nbytes
-
-        table = schedules.choose(ranks, chunks, length, costs, memory, v_shapes=v_shapes)
-    return loop.specialized(
-        Pipeline, bodies=(bodies.of(table),), placement=table.placement, table=table, costs=costs
-    )
+        ones = (1.0,) * len(placement)
+        given = costs() if schedules.goes_by_costs(wanted) else Costs(ones, ones, ones)
+        table = schedules.build(wanted, ranks, chunks, length, given)
+    body = bodies.of(table)
+    return loop.specialized(Pipeline, bodies=(body,), placement=table.placement, table=table)

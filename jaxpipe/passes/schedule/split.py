@@ -7,10 +7,11 @@ at hand.
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Role, Value
-from jaxpipe.ir.rewrite import free_values, prune, substitute
+from jaxpipe.ir.rewrite import alike_once, free_values, prune, substitute
 from jaxpipe.ir.traits import Trait
 
 
@@ -39,7 +40,10 @@ def _split(ops: Sequence[Op], awaited: Collection[Value]) -> tuple[list[Op], lis
     ordered: list[Op] = []
     postponed = set()
     for op in reversed(ops):
-        parts = _split_scan(op, urgent) if isinstance(op, Scan) else (op,)
+        parts = [op]
+        if isinstance(op, Scan):
+            key = _split_scan, *(value in urgent for value in op.outputs)
+            parts = alike_once([op], key, partial(_split_scan, op, urgent))
         for part in reversed(parts):
             needed = part.effect or not urgent.isdisjoint(part.outputs)
             if not needed and _is_heavy(part):

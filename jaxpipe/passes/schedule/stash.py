@@ -6,20 +6,27 @@ elementwise op that is fused into its reader costs next to nothing.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Task, ops_by_task
 from jaxpipe.ir.ops import Alias, Scan
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, substitute
+from jaxpipe.ir.rewrite import Builder, alike_once, ancestors, free_values, prune, substitute
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.schedule.mincut import values_to_remake
 
+Sizer = Callable[[Value], int]
+"""The bytes of one device's part of a value."""
 
-def thin_stashes(body: Program, shared: Sequence[Value], roles: Collection[Role]) -> Program:
+
+def thin_stashes(
+    body: Program, shared: Sequence[Value], roles: Collection[Role], nbytes: Sizer
+) -> Program:
     """Makes each job with one of `roles` read as few bytes from other jobs as it can."""
     same = invariant(body.ops, shared)
-    body = _thin_scans(body, roles, same)
+    body = _thin_scans(body, roles, same, nbytes)
     constants = invariant(body.ops, ())
     producers = dict(body.producers)
     tasks = ops_by_task(body)
@@ -28,7 +35,7 @@ def thin_stashes(body: Program, shared: Sequence[Value], roles: Collection[Role]
     for task in sorted(tasks, key=lambda task: task.order):
         job = tasks[task]
         if job[0].tag.role in roles:
-            job = _thin_job(job, task, producers, same, constants, order)
+            job = _thin_job(job, task, producers, same, constants, order, nbytes)
         ops += job
     return prune(body.with_ops(ops))
 
@@ -40,6 +47,7 @@ def _thin_job(
     same: Collection[Value],
     constants: Collection[Value],
     order: dict[Op, int],
+    nbytes: Sizer,
 ) -> list[Op]:
     """The ops of `job`, after copies of the other jobs' ops whose results it had better remake.
 
@@ -62,7 +70,7 @@ def _thin_job(
         # What is stored anyway costs half: a hand-off, or a forward value that the weight gradient
         # reads, since the input gradient has most of those in the stash already.
         stored = op.tag.chunk != task.chunk or (task.kind == "W" and op.tag.role is Role.FORWARD)
-        return max(value.nbytes, 1) / (2 if stored else 1)
+        return max(nbytes(value), 1) / (2 if stored else 1)
 
     remade = values_to_remake(free_values(job), made_from, price)
     again = sorted(
@@ -84,7 +92,9 @@ def _with_copies(
     return [*builder.ops, *(substitute(op, new) for op in ops)]
 
 
-def _thin_scans(body: Program, roles: Collection[Role], same: Collection[Value]) -> Program:
+def _thin_scans(
+    body: Program, roles: Collection[Role], same: Collection[Value], nbytes: Sizer
+) -> Program:
     """Thins the residuals that one scan over layers stacks for another, as for a job's stash."""
     current = {scan: scan for scan in body.find(Scan)}
     for late in body.find(Scan):
@@ -92,11 +102,16 @@ def _thin_scans(body: Program, roles: Collection[Role], same: Collection[Value])
             continue
         for early in dict.fromkeys(map(body.producers.get, late.stacked_inputs)):
             if isinstance(early, Scan) and early.tag.chunk == late.tag.chunk:
-                current[early], current[late] = _thin_pair(current[early], current[late], same)
+                pair = current[early], current[late]
+                key = _thin_pair, *(value in same for value in pair[0].inputs)
+                thinned = alike_once(pair, key, partial(_thin_pair, *pair, same, nbytes))
+                current[early], current[late] = cast(list[Scan], thinned)
     return body.replacing(Scan, current.__getitem__)
 
 
-def _thin_pair(early: Scan, late: Scan, same: Collection[Value]) -> tuple[Scan, Scan]:
+def _thin_pair(
+    early: Scan, late: Scan, same: Collection[Value], nbytes: Sizer
+) -> tuple[Scan, Scan]:
     """The two scans, with `early` stacking as few bytes for `late` as it can."""
     source, count = early.body, early.carries
     behind = dict(zip(early.outputs[count:], source.outputs[count:], strict=True))
@@ -115,7 +130,7 @@ def _thin_pair(early: Scan, late: Scan, same: Collection[Value]) -> tuple[Scan, 
         return op.inputs if op.has(Trait.RECOMPUTABLE) or value in free else None
 
     def price(value: Value) -> float:
-        return max(value.nbytes, 1) / (2 if value in given else 1)
+        return max(nbytes(value), 1) / (2 if value in given else 1)
 
     remade = values_to_remake(needed.values(), made_from, price)
     again = [op for op in source.ops if not remade.isdisjoint(op.outputs)]

@@ -1,11 +1,13 @@
 """The sharding rule of each primitive."""
 
+from collections.abc import Callable
 from functools import partial
 
 from jax.extend.core import Primitive
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.program import Op
+from jaxpipe.ir.traits import declare_expensive
 from jaxpipe.sharding.rule import Rule
 from jaxpipe.sharding.rules import (
     custom,
@@ -18,6 +20,8 @@ from jaxpipe.sharding.rules import (
     shapes,
 )
 from jaxpipe.sharding.rules.common import Table
+from jaxpipe.target.work import WORK, stated_by_user
+from jaxpipe.trees import accepts
 
 __all__ = ["RULES", "register_rule", "rule_for"]
 
@@ -38,7 +42,9 @@ def rule_for(op: Op) -> Rule | None:
     return make(op) if make else None
 
 
-def register_rule(primitive: Primitive | str, rule: custom.UserRule) -> None:
+def register_rule(
+    primitive: Primitive | str, rule: custom.UserRule, *, flops: Callable[[Op], float] | None = None
+) -> None:
     """Says how a primitive can be split over devices, in place of any earlier rule.
 
     A string labels the dimensions of the operands and results, as in `einsum`. Dimensions with the
@@ -57,6 +63,9 @@ def register_rule(primitive: Primitive | str, rule: custom.UserRule) -> None:
       primitive: The primitive, or its name.
       rule: A string, a `Rule`, or a function from an `Op` to either, for a rule that depends on the
         op's shapes or parameters.
+      flops: A function from an `Op` to its floating-point operations, by which the cut and the plan
+        time it. Count them from the shapes of `op.inputs`, which may be one device's. Without it,
+        the primitive costs only the reading of its operands and the writing of its results.
 
     Returns:
       Nothing. The rule holds for the steps that this process compiles from now on.
@@ -73,4 +82,12 @@ def register_rule(primitive: Primitive | str, rule: custom.UserRule) -> None:
         )
     if not callable(rule):
         custom.check(name, rule)
+    if not (flops is None or (callable(flops) and accepts(flops, 1))):
+        raise JaxpipeError(
+            f"flops={flops!r} for {name}. Pass a function of the op, such as "
+            "lambda op: 4 * op.inputs[0].size."
+        )
     RULES[name] = partial(custom.fit, rule)
+    if flops:
+        WORK[name] = partial(stated_by_user, flops)
+        declare_expensive(name)

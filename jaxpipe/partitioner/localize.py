@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jaxpipe.errors import JaxpipeError
@@ -21,9 +22,9 @@ from jaxpipe.ir.ops import (
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
-from jaxpipe.passes.partition.linearity import exact_groups
-from jaxpipe.passes.partition.manual import ManualCall, manual_layouts
-from jaxpipe.passes.partition.scope import Context, Scope
+from jaxpipe.partitioner.linearity import exact_groups
+from jaxpipe.partitioner.manual import ManualCall, manual_layouts
+from jaxpipe.partitioner.scope import Context, Scope
 from jaxpipe.sharding.ops import ByRank, Guarded, Local, ToRanks
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.sharding.solver import Array, solve
@@ -49,6 +50,14 @@ def localize(
         layouts.append(wanted)
         results.append(scope.get(value, wanted, tag))
     return prune(scope.finish(results)), layouts
+
+
+def localize_body(context: Context, body: Program) -> Program:
+    """One device's form of a loop's `body`, with its inputs in their inferred layouts."""
+    inputs = [context.inferred.layout(value).without(context.pipe_axis) for value in body.inputs]
+    scope = Scope(context, body, inputs, on_one_rank=True, has_jobs=True)
+    _partition_ops(scope)
+    return _leave(scope, list(map(scope.layout, body.outputs)))
 
 
 def _tag_of(program: Program, value: Value) -> Tag:
@@ -220,12 +229,12 @@ def _split_stack(scope: Scope, op: SplitStack) -> None:
 
 def _join_stack(scope: Scope, op: JoinStack) -> None:
     stack, pieces = _pieces(scope, op.outputs[0])
-    partial = {axis for value in op.inputs for axis in scope.layout(value).partial}
-    partial -= set(stack.sharded)
-    inputs = _get_all(scope, op, [piece.with_partial(partial) for piece in pieces])
+    pending = {axis for value in op.inputs for axis in scope.layout(value).partial}
+    pending -= set(stack.sharded)
+    inputs = _get_all(scope, op, [piece.with_partial(pending) for piece in pieces])
     [axis], choices = stack.dims[0], tuple(range(len(pieces)))
     local = ByRank(op.inputs, op.outputs, op.tag, pipe_axis=axis, choices=choices)
-    _add(scope, local, inputs, [stack.with_partial(partial)])
+    _add(scope, local, inputs, [stack.with_partial(pending)])
 
 
 def _enter(scope: Scope, op: Op, body: Program, layouts: Sequence[Layout]) -> Scope:
@@ -274,21 +283,29 @@ def _while(scope: Scope, op: While) -> None:
 def _scan(scope: Scope, op: Scan) -> None:
     consts, _, stacked = op.parts([scope.settled(value, op.tag) for value in op.inputs])
     slices = [_sliced(layout) for layout in stacked]
-    carried = op.parts(op.body.inputs).carries
-    carries = [scope.inferred(value, op.tag) for value in carried]
-    inner = _enter(scope, op, op.body, [*consts, *carries, *slices])
+    carries = [scope.inferred(value, op.tag) for value in op.parts(op.body.inputs).carries]
+    given = [layout.on(None) for layout in (*consts, *carries, *slices)]
+    key = scope.context, scope.excluded_axis(op.tag), op.consts, op.carries, *given
+    body, ends = op.body.once(key, partial(_scan_body, scope, op, given))
+    ends = [layout.on(scope.rank(op.tag)) for layout in ends]
+    carries, ys = ends[: op.carries], ends[op.carries :]
+    inputs = _get_all(scope, op, [*consts, *carries, *map(_stacked, slices)])
+    _add(scope, replace(op, bodies=(body,)), inputs, [*carries, *map(_stacked, ys)])
+
+
+def _scan_body(scope: Scope, op: Scan, given: Sequence[Layout]) -> tuple[Program, list[Layout]]:
+    """The local body for inputs in the `given` layouts, and the layouts of its outputs."""
+    consts, carries, slices = op.parts(given)
+    inner = _enter(scope, op, op.body, given)
 
     # A carry that only sums partial terms stays partial, and is reduced after the scan.
-    ends = zip(carried, op.body.outputs, carries, strict=False)
+    ends = zip(op.parts(op.body.inputs).carries, op.body.outputs, carries, strict=False)
     summed = [_summed(inner, start, end, layout) for start, end, layout in ends]
     if summed != carries:
-        carries = summed
-        inner = _enter(scope, op, op.body, [*consts, *carries, *slices])
+        inner = _enter(scope, op, op.body, [*consts, *summed, *slices])
 
-    ys = [_stackable(inner, y, y, Tag()) for y in op.body.outputs[len(carries) :]]
-    local = replace(op, bodies=(_leave(inner, [*carries, *ys]),))
-    inputs = _get_all(scope, op, [*consts, *carries, *map(_stacked, slices)])
-    _add(scope, local, inputs, [*carries, *(_stacked(y).on(scope.rank(op.tag)) for y in ys)])
+    layouts = [*summed, *(_stackable(inner, y, y, Tag()) for y in op.body.outputs[op.carries :])]
+    return _leave(inner, layouts), layouts
 
 
 def _summed(inner: Scope, start: Value, end: Value, layout: Layout) -> Layout:
@@ -297,13 +314,11 @@ def _summed(inner: Scope, start: Value, end: Value, layout: Layout) -> Layout:
     If the body only adds terms to the carry, that is `layout` made partial where the terms are.
     Otherwise it is `layout` itself.
     """
-    body, value, partial = inner.program, start, set[str]()
+    body, value, axes = inner.program, start, set[str]()
     while len(readers := body.consumers[value]) == 1 and readers[0].name in ("add", "add_any"):
-        partial.update(axis for term in readers[0].inputs for axis in inner.layout(term).partial)
+        axes.update(axis for term in readers[0].inputs for axis in inner.layout(term).partial)
         value = readers[0].outputs[0]
-    return (
-        layout if readers or value is not end else layout.with_partial(partial - {*layout.sharded})
-    )
+    return layout if readers or value is not end else layout.with_partial(axes - {*layout.sharded})
 
 
 def _loop(scope: Scope, op: Loop) -> None:

@@ -11,6 +11,7 @@ the weight's size for every micro-batch, and the gradient is not finite either w
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from jaxpipe.ir.analysis import literal
 from jaxpipe.ir.loop import Loop
@@ -56,7 +57,9 @@ def _terms(program: Program, gradients: Iterable[Value]) -> set[Value]:
         found -= spoiled.intersection(op.outputs)
         linear: Collection[int] = ()
         if isinstance(op, Scan | Cond | Call):
-            inner = _terms_inside(op, [value not in spoiled for value in op.outputs])
+            are_terms = [value not in spoiled for value in op.outputs]
+            key = _terms_inside, op.bodies, *op.attributes().values(), *are_terms
+            inner = op.body.once(key, partial(_terms_inside, op, are_terms))
             found |= inner
             passed = enumerate(zip(*(body.inputs for body in op.bodies), strict=True))
             first = len(op.inputs) - len(op.body.inputs)

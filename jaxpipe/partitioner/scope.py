@@ -12,13 +12,13 @@ from jaxpipe.ir.layout import Layout, Sizes
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder
-from jaxpipe.passes.partition.propagate import Inferred
+from jaxpipe.partitioner.propagate import Inferred
 from jaxpipe.sharding.ops import FromRank, Reshard, Send
 from jaxpipe.sharding.reshards import plan
 from jaxpipe.sharding.solver import Array, reshard_bytes
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Context:
     """What stays the same throughout the partition pass."""
 

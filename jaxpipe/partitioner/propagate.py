@@ -7,15 +7,15 @@ pipe axis and ZeRO's.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxpipe.frontend.specs import constrained_dims
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, JoinStack, ShardMap, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.passes.partition.manual import manual_layouts
-from jaxpipe.passes.partition.relations import Relation, alike, find_relations
+from jaxpipe.partitioner.manual import manual_layouts
+from jaxpipe.partitioner.relations import Relation, alike, find_relations
 from jaxpipe.sharding.rule import Factor
 
 
@@ -31,11 +31,11 @@ class Requests:
     """
 
     given: Mapping[Value, Layout]
-    successors: Mapping[int, Value]
     batch: Collection[Value]
-    split_at_rest: Sequence[Value]
     pipe_axis: str | None
-    zero_axis: str | None
+    successors: Mapping[int, Value] = field(default_factory=dict)
+    split_at_rest: Sequence[Value] = ()
+    zero_axis: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,12 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
     if not (any(map(any, seeds)) or stacks or requests.split_at_rest or requests.zero_axis):
         return Inferred({}, (), ())
 
-    relations = list(find_relations(program))
+    relations = list(dict.fromkeys(find_relations(program)))  # Ops may share a body.
     relations += [
         alike(program.outputs[i], value, None, True) for i, value in requests.successors.items()
     ]
     weights = _weights(program, relations, requests.batch)
-    spread = _Spread(sizes, weights)
+    spread = _Spread(sizes, weights, relations)
     spread.dims |= {value: dims for value, (dims, _) in pins.items() if any(dims)}
     closed = {value: dims for value, (_, dims) in pins.items()}
     closed |= {value: range(value.ndim) for value in given}
@@ -116,8 +116,14 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
 class _Spread:
     """The axes on each value's dimensions. They only ever grow."""
 
-    def __init__(self, sizes: Sizes, weights: Collection[Value]) -> None:
+    def __init__(
+        self, sizes: Sizes, weights: Collection[Value], relations: Sequence[Relation]
+    ) -> None:
         self.sizes, self.weights = sizes, weights
+        self.touching: dict[Value, list[Relation]] = {}
+        for relation in relations:
+            for value, _ in (*relation.operands, *relation.results):
+                self.touching.setdefault(value, []).append(relation)
         self.dims: dict[Value, Dims] = {}
 
     def run(
@@ -127,11 +133,8 @@ class _Spread:
         closed: Mapping[Value, Collection[int]],
     ) -> None:
         """Spreads `axes` as far as they go, but not into the `closed` dimensions of values."""
-        touching: dict[Value, list[Relation]] = {}
-        for relation in relations:
-            for value, _ in (*relation.operands, *relation.results):
-                touching.setdefault(value, []).append(relation)
-        due = {
+        touching, given = self.touching, set(relations)
+        due = given & {
             relation
             for value, dims in self.dims.items()
             if any(axis in axes for held in dims for axis in held)
@@ -141,7 +144,7 @@ class _Spread:
             for relation in (*relations, *reversed(relations)):
                 if relation in due:
                     for value in self._step(relation, axes, closed):
-                        due.update(touching[value])
+                        due.update(given.intersection(touching[value]))
                     due.remove(relation)
 
     def add(self, value: Value, axis: str, order: Iterable[int]) -> None:
@@ -158,6 +161,11 @@ class _Spread:
         self, relation: Relation, allowed: Collection[str], closed: Mapping[Value, Collection[int]]
     ) -> list[Value]:
         """Makes the values of `relation` agree where they can, and returns those that changed."""
+        (first, labels), *others = *relation.results, *relation.operands
+        dims = self.dims.get(first)
+        if all(not x or (x == labels and self.dims.get(value) == dims) for value, x in others):
+            return []  # This is the usual case: an elementwise op whose arrays agree already.
+
         # Where an axis could go two ways, results decide, and then weights.
         arrays = [
             *relation.results,

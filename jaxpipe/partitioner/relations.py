@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, SplitStack
@@ -79,7 +80,7 @@ def _loop_relations(program: Program, loop: Loop) -> Iterator[Relation]:
                 )
         yield alike(operand, inner, loop)
     yield from find_relations(loop.body, outer=False)
-    yield from (alike(*pair, loop) for pair in zip(loop.body.outputs, loop.outputs, strict=True))
+    yield from (alike(*pair, loop) for pair in zip(loop.summands, loop.outputs, strict=True))
 
 
 def _control_relations(op: Iteration | Cond | Call) -> Iterator[Relation]:
@@ -87,9 +88,13 @@ def _control_relations(op: Iteration | Cond | Call) -> Iterator[Relation]:
     operands = op.body_operands()
     for body in op.bodies:
         yield from (alike(*pair, op) for pair in zip(operands, body.inputs, strict=True))
-        yield from find_relations(body, outer=False)
+        yield from body.once(find_relations, partial(_relations_inside, body))
         if isinstance(op, Cond) or body is op.body:
             yield from (alike(*pair, op) for pair in zip(body.outputs, op.outputs, strict=True))
     if isinstance(op, Iteration):
         carries = op.parts(op.body.inputs).carries
         yield from (alike(*pair, op) for pair in zip(op.body.outputs, carries, strict=False))
+
+
+def _relations_inside(body: Program) -> list[Relation]:
+    return list(find_relations(body, outer=False))

@@ -1,0 +1,85 @@
+"""What each op of a loss costs one device, with the backward pass that it doesn't have yet."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from jaxpipe.ir.invariants import invariant
+from jaxpipe.ir.loop import TracedLoop
+from jaxpipe.ir.ops import CustomDerivative
+from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.rewrite import Builder, rewrite
+from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.rough import Rough
+from jaxpipe.target.timer import Charge
+
+
+class Prices:
+    """Prices in the body of `loop`, in seconds. A gradient flows through the `active` values."""
+
+    def __init__(self, compilation: Compilation, loop: TracedLoop, active: Collection[Value]):
+        self._compilation, self._loop, self._active = compilation, loop, active
+        self._target = compilation.target
+        self._origins: dict[int, tuple[Tag, Op]] = {}
+
+    def of(self, op: Op) -> float:
+        """One micro-batch's time in `op`, which is in the body or nested there."""
+        return self._seconds[op]
+
+    def moving(self, stacks: Iterable[Value]) -> float:
+        """The time to deal `stacks` out to the ranks, and to bring their gradients back."""
+        axes = (self._target.pipe_axis,) if self._target.pipe_axis else ()
+        nbytes = sum(map(self._rough.nbytes, stacks)) / self._target.ranks
+        return 2 * self._target.timer.links.seconds("all_to_all", axes, nbytes)
+
+    @cached_property
+    def _rough(self) -> Rough:
+        return Rough(self._compilation, self._loop.with_bodies(self._plain(self._loop.body)))
+
+    @cached_property
+    def _seconds(self) -> dict[Op, float]:
+        rough, timer, body = self._rough, self._target.timer, self._loop.body
+        seconds: dict[Op, float] = defaultdict(float)
+        for local, charges in timer.by_op(rough.on_a_device(rough.loop.body)).items():
+            _, op = self._origins[id(local.tag)]
+            for charge in charges:
+                time = charge.seconds * self._runs(op, charge)
+                for payer in {op, self._origins.get(id(charge.op.tag), (None, op))[1]}:
+                    seconds[payer] += time
+
+        # A weight's gradient is read again, and added to an accumulator in float32.
+        same = invariant(body.ops, self._loop.shared_inputs)
+        for op in body.ops:
+            for weight in (v for v in op.inputs if v in self._active and v in same):
+                passes = 1 + 2 * max(4 / weight.itemsize, 1)
+                seconds[op] += timer.memory_seconds(passes * rough.nbytes(weight))
+        return seconds
+
+    def _runs(self, op: Op, charge: Charge) -> int:
+        """How many times as long a charge of `op` takes with its backward pass.
+
+        That has a kernel for each operand that gets a gradient, or one collective that mirrors it.
+        """
+        gradients = min(sum(value in self._active for value in op.inputs), 1 if charge.axes else 2)
+        around = (*op.tag.checkpoints, *charge.op.tag.checkpoints)
+        is_repeated = bool(gradients) and any(call.policy is None for call in around)
+        return 1 + is_repeated + gradients
+
+    def _plain(self, program: Program) -> Program:
+        """`program` without what only derivatives need, and with a tag object for each op.
+
+        An op that the partitioner inserts gets the very tag of the op that it serves.
+        """
+
+        def rule(builder: Builder, op: Op) -> Sequence[Value]:
+            if op.name in ("stop_gradient", "name"):
+                return op.inputs
+            tag, bodies = replace(op.tag), tuple(map(self._plain, op.bodies))
+            self._origins[id(tag)] = tag, originals[op.outputs] if op.outputs else op
+            if isinstance(op, CustomDerivative):
+                return builder.inline(bodies[0], op.inputs, lambda _: tag)
+            return builder.add(replace(op, tag=tag, bodies=bodies))
+
+        originals = {op.outputs: op for op in program.ops}  # `rewrite` may give the rule a copy.
+        return rewrite(program, rule)

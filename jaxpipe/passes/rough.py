@@ -1,0 +1,82 @@
+"""A loop's body as one device would roughly run it, for the passes that come before partitioning.
+
+The cut, the stash and the schedule must weigh what each device does, but the partition pass needs
+their choices first. So they run the partitioner on a copy of the body, only to time it.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from jaxpipe.ir.layout import Sizes, ways
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.program import Program, Value
+from jaxpipe.ir.rewrite import ancestors, free_values
+from jaxpipe.partitioner.linearity import gradient_terms
+from jaxpipe.partitioner.localize import localize_body
+from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
+from jaxpipe.partitioner.scope import Context
+from jaxpipe.passes.compilation import Compilation
+
+
+@dataclass(frozen=True)
+class Rough:
+    """One device's view of `loop`, which stands for a loop in the program of `compilation`."""
+
+    compilation: Compilation
+    loop: Loop
+
+    @cached_property
+    def _inferred(self) -> Inferred:
+        """Only what leads to the loop is looked at. ZeRO and the pipe axis stop outside it."""
+        compilation, program = self.compilation, self.compilation.program
+        ops = [*ancestors(program.ops, self.loop.inputs), self.loop]
+        given = zip(program.inputs, compilation.requested_inputs, strict=True)
+        pipe_axis = compilation.target.pipe_axis
+        requests = Requests(
+            given={value: layout.without(pipe_axis) for value, layout in given if layout},
+            batch=batch_inputs(compilation),
+            pipe_axis=pipe_axis,
+        )
+        return propagate(
+            Program(program.inputs, tuple(ops), ()), requests, compilation.target.sizes
+        )
+
+    def nbytes(self, value: Value) -> int:
+        """The size of one device's part of `value`. One that the loop lacks counts as whole."""
+        if value not in self._inferred.dims:
+            return value.nbytes
+        return value.nbytes // ways(self._inferred.layout(value).sharded, self._sizes)
+
+    def on_a_device(self, body: Program) -> Program:
+        """`body`, which has the inputs of the loop's, with local shapes and its collectives."""
+        if not self._inferred.dims:
+            return body
+        like = Program((), (replace(self.loop, bodies=(body,)),), ())
+        pipe_axis = self.compilation.target.pipe_axis
+        context = Context(self._sizes, pipe_axis, self._inferred, gradient_terms(like))
+        return localize_body(context, body)
+
+    @property
+    def _sizes(self) -> Sizes:
+        return self.compilation.target.sizes
+
+
+def batch_inputs(compilation: Compilation) -> list[Value]:
+    """The inputs that hold the batch: those whose rows a loop splits.
+
+    Without a loop, the batch is guessed among the arguments whose rows are sharded. The guess
+    prefers an argument that isn't state, then one with few leaves, then a late one.
+    """
+    program, leaves = compilation.program, compilation.traced.leaves
+    if stacked := [value for loop in program.find(Loop) for value in loop.stacked_operands]:
+        rows = {value.shape[0] * value.shape[1] for value in stacked if value.ndim > 1}
+        around = [op for op in program.ops if not isinstance(op, Loop)]
+        sources = set(free_values(ancestors(around, stacked)))
+        return [v for v in program.inputs if v in sources and v.ndim and v.shape[0] in rows]
+    sizes = Counter(leaf.argument for leaf in leaves)
+    state = {leaves[i].argument for i in compilation.successors.values()}
+    each = zip(leaves, compilation.requested_inputs, strict=True)
+    sharded = {leaf.argument for leaf, layout in each if layout and any(layout.dims[:1])}
+    best = min(sharded, key=lambda n: (n in state, sizes[n], -n), default=None)
+    return [v for v, leaf in zip(program.inputs, leaves, strict=True) if leaf.argument == best]

@@ -1,0 +1,79 @@
+"""A loop's body with its reads and writes of the loop's buffers as ops, so that they are counted.
+
+These programs are for the models of time and memory, and never run.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import Scan
+from jaxpipe.ir.program import Op, Program, Tag, Value
+
+
+def with_buffers(
+    body: Program,
+    loaded: Iterable[Value],
+    stored: Iterable[Value],
+    added: Mapping[Value, Value] | None = None,
+    streamed: Collection[Value] = (),
+    flattened: Collection[Value] = (),
+) -> Program:
+    """`body`, copying some inputs out of buffers, and some outputs into them.
+
+    Args:
+      body: One step of a loop, or one job.
+      loaded: The inputs that are a slice of a buffer.
+      stored: The outputs that are written into one, once for each time that they are named.
+      added: For each output that is accumulated, a value with the type of its accumulator.
+      streamed: The stacks that a scan reads from a buffer, or writes to one, a layer at a time.
+      flattened: The values that take a pass over memory to get into a buffer's shape, or out of it.
+    """
+    added, stored = added or {}, list(stored)
+    inputs, before = dict.fromkeys(body.inputs), list[Op]()
+    for value in (value for value in loaded if value not in streamed):
+        inputs[source := value.fresh()] = inputs.pop(value)
+        readers = body.consumers[value]
+        name = "reorder" if value in flattened else "load"
+        before.append(Op((source,), (value,), readers[0].tag if readers else Tag(), name=name))
+
+    gone = {value for value in streamed if value in body.producers}
+    ops = []
+    for op in body.ops:
+        if not gone.isdisjoint(op.inputs):  # The `Result` of a streamed stack.
+            gone.update(op.outputs)
+        else:
+            kept = [value for value in op.outputs if value not in gone]
+            ops.append(op.rewired(op.inputs, kept, op.tag) if len(kept) < len(op.outputs) else op)
+
+    for value in (*stored, *added):
+        tag = body.producers[value].tag if value in body.producers else Tag()
+        written = () if value in gone else (value,)
+        if written and value in flattened:
+            ops.append(Op(written, written := (value.fresh(),), tag, name="reorder"))
+        if value in added:
+            inputs[accumulator := added[value].fresh()] = None
+            ops.append(Op((*written, accumulator), (), tag, name="accumulate"))
+        elif written:
+            ops.append(Op(written, (), tag, name="store"))
+    leaving = {*stored, *added}
+    outputs = tuple(value for value in body.outputs if value not in leaving)
+    return Program(tuple(inputs), (*before, *ops), outputs)
+
+
+def one_step(op: Scan | Loop) -> Program:
+    """One step of a scan, or one micro-batch of a loop that is not pipelined."""
+    body = op.body
+    if isinstance(op, Scan):
+        return with_buffers(body, op.parts(body.inputs).stacked, body.outputs[op.carries :])
+    added = summed_outputs(op)
+    return with_buffers(body, op.sliced_inputs, (v for v in body.outputs if v not in added), added)
+
+
+def summed_outputs(loop: Loop) -> dict[Value, Value]:
+    """For each output of the body that is summed, a value with the type of its accumulator."""
+    positions = loop.accumulator_of or range(len(loop.body.outputs))
+    return {
+        value: how.accumulator(value, loop.microbatches)
+        for value, position in zip(loop.body.outputs, positions, strict=True)
+        if (how := loop.reductions[position]).is_sum
+    }

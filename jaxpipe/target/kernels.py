@@ -1,0 +1,168 @@
+"""Which ops of a program XLA runs as one kernel, and so which values ever reach memory.
+
+Time and peak memory both follow from that. Counting every op by itself would overstate either
+several times.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from jaxpipe.ir.ops import Barrier, Collective, Constant
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import free_values
+from jaxpipe.ir.scopes import declared_kernel
+from jaxpipe.ir.traits import Trait
+from jaxpipe.target.platform import Platform
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Declared(Op):
+    """Stands for the ops of one call of `as_kernel`, or of its backward pass.
+
+    Attributes:
+      scale: The share of the `members`' operations that the real kernel does.
+    """
+
+    name: str = "as_kernel"
+    members: tuple[Op, ...]
+    scale: float
+
+
+class Kernel(NamedTuple):
+    """The op `root`, and the ops that are computed within it. `ops` has both."""
+
+    root: Op
+    ops: Sequence[Op]
+    reads: Mapping[Value, int]
+    """The bytes that it reads of each stored value."""
+
+    @property
+    def main(self) -> Op:
+        """The op that its time is charged to: its product, if it has one."""
+        return next((op for op in self.ops if op.has(Trait.PRODUCT)), self.root)
+
+    @property
+    def nbytes(self) -> int:
+        """What it reads and writes. An update in place touches only what it changes."""
+        root, read = self.root, sum(self.reads.values())
+        if not root.has(Trait.UPDATES):
+            return read + sum(value.nbytes for value in root.outputs)
+        changed = root.inputs[1 if root.name == "dynamic_update_slice" else -1]
+        kept = self.reads.get(root.inputs[0], 0) if root.outputs else 0
+        return read - kept + changed.nbytes
+
+
+def is_alias(op: Op) -> bool:
+    """Whether each result is the buffer of its operand, as when an axis of length 1 is added."""
+    return op.has(Trait.KEEPS_ORDER) and [v.size for v in op.inputs] == [v.size for v in op.outputs]
+
+
+class Fusion:
+    """The kernels of a program on a platform.
+
+    Attributes:
+      program: The program, with a `Declared` op for each kernel that the user declared.
+      fused: The values that are computed within the kernels that read them, and never stored.
+    """
+
+    def __init__(self, program: Program, platform: Platform) -> None:
+        self.program, self._platform = _with_declared_kernels(program), platform
+        self.fused: set[Value] = set()
+        self._roots: dict[Op, frozenset[Op]] = {}  # The kernels that each op runs in.
+        self._with_product: set[Op] = set()
+        outputs, consumers = set(program.outputs), self.program.consumers
+        for op in reversed(self.program.ops):
+            readers = [reader for value in op.outputs for reader in consumers[value]]
+            roots = frozenset[Op]().union(*(self._roots[reader] for reader in readers))
+            if roots and outputs.isdisjoint(op.outputs) and self._fuses(op, roots, len(readers)):
+                self.fused.update(op.outputs)
+                self._roots[op] = roots
+                self._with_product.update(roots if op.has(Trait.PRODUCT) else ())
+            else:
+                self._roots[op] = frozenset([op])
+
+    def _fuses(self, op: Op, roots: frozenset[Op], readers: int) -> bool:
+        """Whether `op` is computed in each of the kernels `roots`, which read its results."""
+        platform = self._platform
+        if op.has(Trait.PRODUCT):
+            [root, *others] = roots
+            is_free = not others and root not in self._with_product and root.name != "store"
+            return platform.fuses_products and is_free and self._takes(root, op)
+        if isinstance(op, Barrier) or not (op.has(Trait.FUSIBLE) or is_alias(op)):
+            return False
+        if not all(self._takes(root, op) for root in roots):
+            return False
+        if not platform.weighs_fusions:
+            return readers == 1 or not op.has(Trait.TRANSCENDENTAL)
+        # Each kernel would read the operands, in place of a result that is written only once.
+        written = sum(value.nbytes for value in op.outputs)
+        read = written if op.has(Trait.SLICES) else sum(map(self._bytes_behind, op.inputs))
+        return len(roots) * read <= read + written * (1 + len(roots))
+
+    def _takes(self, root: Op, op: Op) -> bool:
+        if root.has(Trait.PRODUCT) and not op.has(Trait.PRODUCT):
+            only_indexes = op.has(Trait.VIEW | Trait.SLICES) and self._platform.weighs_fusions
+            return self._platform.fuses_products or only_indexes
+        return root.has(Trait.FUSES_OPERANDS) and not is_alias(root)
+
+    def _bytes_behind(self, value: Value) -> int:
+        """The size of `value`, or of what it is a broadcast of."""
+        while (op := self.program.producers.get(value)) and op.has(Trait.VIEW):
+            value = op.inputs[0]
+        return value.nbytes
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        """In the program's order. Aliases and constants are among them, though they do nothing."""
+        members = defaultdict(list)
+        for op in self.program.ops:
+            for root in self._roots[op]:
+                members[root].append(op)
+        roots = (op for op in self.program.ops if op in members)
+        return [Kernel(root, members[root], self._reads(members[root])) for root in roots]
+
+    def _reads(self, ops: Sequence[Op]) -> dict[Value, int]:
+        reads: dict[Value, int] = {}
+        for op in ops:
+            most = sum(value.nbytes for value in op.outputs) if op.has(Trait.SLICES) else None
+            for value in op.inputs:
+                if value not in self.fused:
+                    more = value.nbytes if most is None else most
+                    reads[value] = min(value.nbytes, reads.get(value, 0) + more)
+        return reads
+
+
+def _with_declared_kernels(program: Program) -> Program:
+    """`program` with one op for each run of ops that `as_kernel` wrapped."""
+
+    def key(op: Op) -> object:
+        kernel = None if isinstance(op, Collective) else declared_kernel(op.tag.scope)
+        return kernel and (kernel, op.tag.role, op.tag.chunk)
+
+    if not any(map(key, program.ops)):
+        return program
+    # Passes put constants wherever is handy, which must not split a kernel in two.
+    ops: list[Op] = [op for op in program.ops if isinstance(op, Constant)]
+    outputs = set(program.outputs)
+    others = (op for op in program.ops if not isinstance(op, Constant))
+    for inside, group in itertools.groupby(others, key):
+        members = tuple(group)
+        if not inside:
+            ops += members
+            continue
+        own, tag = set(members), members[-1].tag
+        results = tuple(
+            value
+            for op in members
+            for value in op.outputs
+            if value in outputs or not own.issuperset(program.consumers[value])
+        )
+        kernel = declared_kernel(tag.scope)
+        assert kernel is not None
+        inputs = tuple(free_values(members))
+        ops.append(Declared(inputs, results, tag, members=members, scale=kernel.scale))
+    return program.with_ops(ops)

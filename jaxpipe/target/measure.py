@@ -1,0 +1,147 @@
+"""Timing small programs on real devices, for `Hardware.measure`."""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jaxpipe.target.platform import slice_of
+from jaxpipe.target.torus import links_used
+from jaxpipe.target.work import TRANSCENDENTAL
+
+_LEAST_SECONDS = 0.03
+"""A program is repeated until it takes this long, so that launching it doesn't count."""
+
+_SAMPLES = 7
+_CHAIN = 8
+"""The ops in a row, in the programs that time elementwise ops and the start of a kernel."""
+
+
+def measure_figures(mesh: Mesh, torus_dims: int) -> dict[str, Any]:
+    """Those attributes of a `Hardware` that the devices of `mesh` can show."""
+    nodes = _by_node(mesh)
+    is_cpu = nodes.flat[0].platform == "cpu"
+    side, entries = (512, 2**21) if is_cpu else (4096, 2**26)
+    with jax.set_mesh(None):
+        clock = _Clock(Mesh(nodes, ("node", "near")))
+        flops, wide = (2 * side**3 / clock.product(side, t) for t in (jnp.bfloat16, jnp.float32))
+        figures = {
+            "flops": flops,
+            "float32_speed": wide / flops,
+            "memory": _memory(mesh),
+            "memory_bandwidth": 8 * entries / clock.each(lambda x: 0.5 * x + 1, (entries,)),
+            "vector_flops": _CHAIN * TRANSCENDENTAL * side**2 / clock.each(_tanhs, (side, side)),
+            "kernel_latency": clock.each(_tiny_kernels, (8,)) / _CHAIN,
+        }
+        across, near = nodes.shape
+        if near > 1:
+            figures["link_latency"], rate = clock.link("near", entries // 4)
+            figures["link_bandwidth"] = rate / links_used(near, torus_dims, pairwise=False)
+        if across > 1:
+            figures["network_latency"], figures["network_bandwidth"] = clock.link(
+                "node", entries // 4
+            )
+    return figures | ({"node_size": near} if across > 1 or is_cpu else {})
+
+
+def _by_node(mesh: Mesh) -> np.ndarray:
+    """The devices with a row for each node, which on CPUs is a process."""
+
+    def node(device: Any) -> int:
+        return device.process_index if device.platform == "cpu" else slice_of(device)
+
+    devices = sorted(mesh.devices.flat, key=lambda device: (node(device), device.id))
+    counts = np.unique(list(map(node, devices)), return_counts=True)[1]
+    return np.reshape(devices, (-1, math.gcd(*counts)))
+
+
+def _memory(mesh: Mesh) -> float:
+    """What the allocator may use. CPU devices share their host's memory."""
+    stats = mesh.local_devices[0].memory_stats() or {}
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return -_largest(-stats.get("bytes_limit", host / len(mesh.local_devices)), mesh)
+
+
+def _largest(number: float, mesh: Mesh) -> float:
+    """The largest of the processes' `number`s, so that all of them decide alike."""
+    if not mesh.is_multi_process:
+        return float(number)
+    return float(multihost_utils.process_allgather(np.float32(number)).max())
+
+
+def _tanhs(x: jax.Array) -> jax.Array:
+    for _ in range(_CHAIN):
+        x = jnp.tanh(x)
+    return x
+
+
+def _tiny_kernels(x: jax.Array) -> jax.Array:
+    for _ in range(_CHAIN):
+        x = lax.optimization_barrier(x[::-1] + 1)
+    return x
+
+
+@dataclass(frozen=True)
+class _Clock:
+    """Times functions that all devices of `mesh` run at once."""
+
+    mesh: Mesh
+
+    def product(self, side: int, dtype: Any) -> float:
+        """Random entries, since a chip draws less power on zeros, and runs faster."""
+        return self.each(lambda x, w: x @ w, (side, side), dtype, operands=2)
+
+    def link(self, axis: str, entries: int) -> tuple[float, float]:
+        """The latency of a round of an all-reduce over `axis`, and the bytes sent in a second."""
+        count = self.mesh.shape[axis]
+        small, large = (self.each(lambda x: lax.pmean(x, axis), (n,)) for n in (count, entries))
+        sent = 4 * entries * 2 * (count - 1) / count
+        return small / math.ceil(math.log2(count)), sent / max(large - small, large / 2)
+
+    def each(
+        self,
+        fn: Callable[..., jax.Array],
+        shape: tuple[int, ...],
+        dtype: Any = jnp.float32,
+        operands: int = 1,
+    ) -> float:
+        """The seconds of one call of `fn`, whose result is the next call's first operand."""
+
+        def draw() -> list[jax.Array]:
+            noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+            array = (noise / math.sqrt(shape[0])).astype(dtype)
+            whole = jax.NamedSharding(self.mesh, P())
+            return [
+                jax.make_array_from_callback(shape, whole, array.__getitem__)
+                for _ in range(operands)
+            ]
+
+        def repeated(count: Any, x: jax.Array, *others: jax.Array) -> jax.Array:
+            return lax.fori_loop(0, count, lambda _, x: fn(x, *others), x)
+
+        manual = jax.shard_map(
+            repeated, mesh=self.mesh, in_specs=P(), out_specs=P(), check_vma=False
+        )
+        program, arrays = jax.jit(manual), draw()
+
+        def seconds(count: int) -> float:
+            start = time.perf_counter()
+            program(np.int32(count), *arrays).block_until_ready()
+            return _largest(time.perf_counter() - start, self.mesh)
+
+        count = 1
+        seconds(count)  # This compiles it.
+        while seconds(count) < _LEAST_SECONDS and count < 2**24:
+            count *= 4
+        return statistics.median(seconds(count) for _ in range(_SAMPLES)) / count

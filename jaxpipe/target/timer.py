@@ -1,0 +1,191 @@
+"""How long one device takes over a program: the model of time behind every choice and every plan.
+
+A kernel takes as long as its arithmetic or its traffic to memory, whichever is longer, and a
+latency. A collective counts only for as long as the device has nothing else that it could run.
+"""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax import lax
+
+from jaxpipe.ir.layout import Axes
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import Collective, Cond, Constant, Scan
+from jaxpipe.ir.program import Op, Program
+from jaxpipe.target.buffers import one_step
+from jaxpipe.target.hardware import Hardware
+from jaxpipe.target.kernels import Declared, Fusion, Kernel, is_alias
+from jaxpipe.target.links import SENT, Links
+from jaxpipe.target.platform import Platform
+from jaxpipe.target.work import work_of
+
+_PASSES = {lax.Precision.HIGH: 3, lax.Precision.HIGHEST: 6}
+"""The products that an accelerator needs for one float32 product at a raised precision."""
+
+_KERNELS_IN_A_TICK = 4
+"""A tick's guards and its look-ups in the tables take about as long as this many kernels."""
+
+
+class Charge(NamedTuple):
+    """The time of a kernel, or the wait for a collective, over all of its runs in a program.
+
+    Attributes:
+      op: The kernel's product, or else its last op.
+      axes: Those of a collective. A kernel has none.
+      recomputed: Whether it repeats a checkpointed part of the forward pass.
+      runs: How often the scans around it run it.
+    """
+
+    op: Op
+    seconds: float
+    axes: Axes = ()
+    recomputed: bool = False
+    runs: int = 1
+
+
+def total(charges: Sequence[Charge]) -> float:
+    return sum(charge.seconds for charge in charges)
+
+
+@dataclass(frozen=True, eq=False)
+class Timer:
+    """Times programs with one device's shapes. `platform` is that of the hardware."""
+
+    hardware: Hardware
+    platform: Platform
+    links: Links
+
+    @property
+    def tick_seconds(self) -> float:
+        """What each tick of a pipeline takes beyond its jobs and hand-offs."""
+        return _KERNELS_IN_A_TICK * self.hardware.kernel_latency
+
+    def memory_seconds(self, nbytes: float) -> float:
+        return nbytes / (self.hardware.memory_bandwidth * self.hardware.sustained_memory)
+
+    def seconds(self, program: Program) -> float:
+        return total(self.charges(program))
+
+    def charges(self, program: Program) -> list[Charge]:
+        return [charge for each in self.by_op(program).values() for charge in each]
+
+    def by_op(self, program: Program) -> dict[Op, list[Charge]]:
+        """The charges of one run of `program`, under those of its own ops that they belong to.
+
+        A `cond` counts its slowest branch, and a `while` one step. Micro-batch loops are left out,
+        since their time depends on a schedule.
+        """
+        kernels = Fusion(program, self.platform).kernels
+        found = [self._charges(kernel) for kernel in kernels]
+        sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
+        if sending and self.platform.overlaps_collectives:
+            for i, wait in _waits(kernels, list(map(total, found)), sending).items():
+                found[i] = [found[i][0]._replace(seconds=wait)]
+        return {kernel.main: each for kernel, each in zip(kernels, found, strict=True) if each}
+
+    def _charges(self, kernel: Kernel) -> list[Charge]:
+        op = kernel.main
+        recomputed = op.tag.rematerialized
+        if isinstance(op, Constant | Loop) or is_alias(op):
+            return []
+        if isinstance(op, Collective) and _sends(op):
+            axes, nbytes = self.links.named(op.axes), sum(value.nbytes for value in op.inputs)
+            seconds = self.links.seconds(op.name, axes, nbytes, self.links.devices(op))
+            return [Charge(op, seconds, axes, recomputed)] if axes else []
+        if op.bodies:
+            if isinstance(op, Scan):
+                key = self, op.consts, op.carries
+                each = [op.body.once(key, lambda: self.charges(one_step(op)))]
+            else:
+                each = list(map(self.charges, op.bodies))
+            inner = (
+                max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
+            )
+            return [
+                Charge(
+                    x.op,
+                    x.seconds * op.trips,
+                    x.axes,
+                    recomputed or x.recomputed,
+                    x.runs * op.trips,
+                )
+                for x in inner
+            ]
+        stated = work_of(op).nbytes if len(kernel.ops) == 1 else None
+        arithmetic = sum(map(self._arithmetic, kernel.ops))
+        seconds = max(arithmetic, self.memory_seconds(stated or kernel.nbytes))
+        return [Charge(op, seconds + self.hardware.kernel_latency, (), recomputed)]
+
+    def _arithmetic(self, op: Op) -> float:
+        if isinstance(op, Declared):
+            return op.scale * sum(map(self._arithmetic, op.members))
+        if op.bodies:  # Only within a declared kernel.
+            return op.trips * sum(self._arithmetic(x) for body in op.bodies for x in body.ops)
+        hardware, work = self.hardware, work_of(op)
+        seconds = work.elementwise / hardware.vector_flops
+        if not work.flops:
+            return seconds
+        padding = math.prod((n + -n % hardware.tile) / n for n in work.sides)
+        rate = hardware.flops * hardware.sustained_flops * self._speed(op)
+        return seconds + work.flops * padding / rate
+
+    def _speed(self, product: Op) -> float:
+        """The speed of a product in its operands' type, relative to one in bfloat16."""
+        hardware = self.hardware
+        width = max((value.itemsize for value in product.inputs[:2]), default=2)
+        if width <= 2:
+            return hardware.float8_speed if width == 1 else 1.0
+        precision = product.params.get("precision")
+        precision = precision[0] if isinstance(precision, tuple) else precision
+        passes = 1 if self.platform.is_cpu else _PASSES.get(precision, 1)  # type: ignore[arg-type]
+        return hardware.float32_speed / passes / (width / 4)
+
+
+def _sends(op: Op) -> bool:
+    return isinstance(op, Collective) and op.name in SENT
+
+
+def _waits(
+    kernels: Sequence[Kernel], seconds: Sequence[float], sending: set[int]
+) -> Mapping[int, float]:
+    """How long the device waits for each collective, by its position among `kernels`.
+
+    Collectives run one at a time, each as soon as its operands are ready. Meanwhile the device
+    runs the first kernel in the program's order that waits for nothing.
+    """
+    made_by = {value: i for i, kernel in enumerate(kernels) for value in kernel.root.outputs}
+    missing = [{made_by[value] for value in kernel.reads if value in made_by} for kernel in kernels]
+    readers: list[list[int]] = [[] for _ in kernels]
+    for i, sources in enumerate(missing):
+        for source in sources:
+            readers[source].append(i)
+
+    def freed_by(done: int) -> Iterator[int]:
+        for reader in readers[done]:
+            missing[reader].remove(done)
+            if not missing[reader]:
+                yield reader
+
+    ready: list[int] = []
+    in_flight: deque[tuple[float, int]] = deque()  # When each collective ends, and its position.
+    now, waits, freed = 0.0, {}, [i for i, sources in enumerate(missing) if not sources]
+    while True:
+        for i in freed:
+            if i in sending:
+                in_flight.append((max(now, in_flight[-1][0] if in_flight else 0) + seconds[i], i))
+            else:
+                heapq.heappush(ready, i)
+        if in_flight and (not ready or in_flight[0][0] <= now):
+            end, done = in_flight.popleft()
+            waits[done], now = max(end - now, 0.0), max(end, now)
+        elif ready:
+            done = heapq.heappop(ready)
+            now += seconds[done]
+        else:
+            return waits
+        freed = list(freed_by(done))
