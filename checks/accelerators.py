@@ -1,8 +1,9 @@
 """Compiles a pipelined Llama with the real TPU or GPU compiler, without the hardware.
 
-Nothing is run. The check fails if the step doesn't fit a device's memory, if its loop copies a
-stash or an accumulator, or if a hand-off is synchronous. For TPUs it also fails if a rank's guard
-holds a collective that could wait for another rank.
+Nothing is run. The check prints each job's time by the compiler's estimates. It fails if the step
+doesn't fit a device's memory, if the plan misjudges that memory, if the loop copies a stash or an
+accumulator, or if a hand-off is synchronous. For TPUs it also fails if a rank's guard holds a
+collective that could wait for another rank.
 """
 
 from checks import clusters  # isort: skip
@@ -14,6 +15,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,10 +31,11 @@ from benchmarks import contenders, peers
 from benchmarks.hlo import Array, Module
 from benchmarks.limits import loop_of, total_bytes
 from benchmarks.models import OPTIMIZER, train_step
-from checks import llama, loop
+from checks import estimates, llama, loop
 from jaxpipe.backend.places import Channel
 
 GIB = 2**30
+MEMORY_TOLERANCE, TIME_TOLERANCE = 0.15, 0.2
 STREAM = P("data", None, "model")
 
 # jaxpipe emits neither under a rank's guard, but it can't see what the compiler then adds.
@@ -42,20 +45,32 @@ HAZARDS = {"global barrier": loop.has_global_barrier, "permute": loop.is_permute
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m checks.accelerators", description=__doc__)
     parser.add_argument("platform", choices=clusters.SMALL)
-    parser.add_argument("--full", action="store_true", help="8B parameters, beside jax.grad")
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--wide", action="store_true", help="8 of the 8B's layers, on 4 ranks only")
+    size.add_argument("--full", action="store_true", help="8B parameters, beside jax.grad")
     parser.add_argument("--models", nargs="+", choices=llama.SMALL, default=llama.SMALL)
+    parser.add_argument("--no-remat", action="store_true", help="no jax.checkpoint on the layers")
+    parser.add_argument("--stacked", action="store_true", help="scan over the layers")
     parser.add_argument("--schedule", default="interleaved")
     parser.add_argument("--no-flags", action="store_true", help="compile with XLA's defaults")
     parser.add_argument("--hlo", type=Path, help="save jaxpipe's compiled program here")
     options = parser.parse_args()
 
-    cluster = (clusters.FULL if options.full else clusters.SMALL)[options.platform]
-    mesh, flags = cluster.mesh(), {} if options.no_flags else cluster.flags
+    if options.full:
+        cluster, models = clusters.FULL[options.platform], [llama.Llama()]
+    elif options.wide:
+        cluster, models = clusters.RANKS_ONLY[options.platform], [llama.WIDE]
+    else:
+        cluster, models = clusters.SMALL[options.platform], map(llama.SMALL.get, options.models)
+    mesh = cluster.mesh()
+    flags = estimates.FLAGS[options.platform] | ({} if options.no_flags else cluster.flags)
     print(f"{mesh.size} x {cluster.chip}, {dict(mesh.shape)}, jax {jax.__version__}")
     passed = report({"the search finds the copies in a badly guarded loop": finds_bad_copies(mesh)})
-    if options.platform == "tpu":
+    if options.platform == "tpu" and not options.wide:
         passed &= report(finds_bad_collectives(mesh))
-    for model in [llama.Llama()] if options.full else map(llama.SMALL.get, options.models):
+    for model in models:
+        remat, stacked = model.remat and not options.no_remat, model.stacked or options.stacked
+        model = replace(model, remat=remat, stacked=stacked)
         passed &= check(model, cluster.memory, mesh, flags, options)
     sys.exit(not passed)
 
@@ -63,8 +78,11 @@ def main() -> None:
 def check(
     model: llama.Llama, memory: int, mesh: Mesh, flags: Any, options: argparse.Namespace
 ) -> bool:
-    params, microbatches = jax.eval_shape(model.init), 32 if options.full else 8
-    tokens = jax.ShapeDtypeStruct((microbatches * mesh.shape["data"], model.length), jnp.int32)
+    params = jax.eval_shape(model.init)
+    microbatches, rows = (
+        (16, 2) if options.wide else (32 if options.full else 8, mesh.shape["data"])
+    )
+    tokens = jax.ShapeDtypeStruct((microbatches * rows, model.length), jnp.int32)
     batch = {"x": tokens, "y": tokens}
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
     print(f"\n{count:,} parameters, {microbatches} micro-batches of {model.length:,} tokens")
@@ -77,11 +95,22 @@ def check(
     ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args), flags)
     if options.hlo:
         options.hlo.write_text(ours.as_text())
-    fits = {f"it fits in {memory / GIB:.0f} GiB": total_bytes(ours) <= memory}
+    planned = step.plan(*args).memory.total / total_bytes(ours)
+    fits = {
+        f"it fits in {memory / GIB:.0f} GiB": total_bytes(ours) <= memory,
+        f"the plan's peak is {planned:.2f} of the compiler's": abs(planned - 1) <= MEMORY_TOLERANCE,
+    }
     module = Module(ours.as_text())
     passed = report(fits | inspect(module, stashes_and_accumulators(step, args)))
-    if options.platform == "tpu":
+    if options.platform == "tpu" and not options.wide:
         passed &= report(inspect_guards(module))
+
+    # The 8B's weights and activations don't fit on one chip, so its baseline is left out.
+    gradient = peers.accumulated(model.loss, microbatches)
+    plain = None if options.full else estimates.on_one_chip(gradient, params, batch, mesh, flags)
+    error = estimates.report(step, args, module, plain)
+    if options.wide:  # The small models' kernels take hardly longer than it takes to start them.
+        passed &= report({f"the plan is within {error:.0%} for every job": error <= TIME_TOLERANCE})
     if options.full:
         lower = partial(lower_grad_pipeline, model, microbatches, mesh, batch)
         theirs = compile_and_report("jax.grad pipeline", lower, flags)

@@ -57,6 +57,10 @@ SMALL = {
     "tpu": Cluster("v5p", "2x2x4", (4, 2, 2), _V5P_MEMORY),
     "gpu": Cluster("H100", "1x2x8", (4, 2, 2), _H100_MEMORY),
 }
+RANKS_ONLY = {
+    "tpu": Cluster("v5p", "2x2x1", (4, 1, 1), _V5P_MEMORY),
+    "gpu": Cluster("H100", "1x1x4", (4, 1, 1), _H100_MEMORY),
+}
 FULL = {
     "tpu": Cluster("v5p", "4x4x4", (4, 4, 4), _V5P_MEMORY),
     "gpu": Cluster("H100", "1x4x8", (4, 2, 4), _H100_MEMORY),

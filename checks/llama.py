@@ -13,7 +13,10 @@ from benchmarks.models import normalize, run_layers, stack
 
 @dataclass(frozen=True)
 class Llama:
-    """The defaults are the shape of Llama 3 8B. Attention takes `block` queries at a time."""
+    """The defaults are the shape of Llama 3 8B. Attention takes `block` queries at a time.
+
+    With `remat`, each layer is under `jax.checkpoint`.
+    """
 
     layers: int = 32
     width: int = 4096
@@ -24,6 +27,7 @@ class Llama:
     length: int = 8192
     block: int = 1024
     stacked: bool = False
+    remat: bool = True
 
     @property
     def specs(self) -> dict[str, P]:
@@ -50,7 +54,9 @@ class Llama:
 
     def loss(self, params: Any, batch: Any) -> jax.Array:
         x = self.embed(params, batch["x"])
-        x = run_layers(jax.checkpoint(self.layer), params["layers"], x)
+        x = run_layers(
+            jax.checkpoint(self.layer) if self.remat else self.layer, params["layers"], x
+        )
         return self.head(params, x, batch["y"])
 
     def embed(self, params: Any, tokens: jax.Array) -> jax.Array:
@@ -94,6 +100,9 @@ SMALL = {
     "stacked": replace(_SMALL, layers=16, vocabulary=16384, stacked=True),
 }
 """Each gives the loop other buffers: in their own shapes, flattened, and streamed by scans."""
+
+WIDE = Llama(layers=8, vocabulary=32000, length=1024, remat=False)
+"""Few layers, but so large that their kernels' times are those of a real model."""
 
 
 def _narrow(x: jax.Array) -> jax.Array:

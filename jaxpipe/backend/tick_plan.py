@@ -80,7 +80,7 @@ class TickPlan:
 
     def is_guarded(self, hand_off: HandOff) -> bool:
         """Whether `hand_off` is skipped when no rank sends. A guard keeps it from overlapping."""
-        return not (self.platform.overlaps_collectives and hand_off.late)
+        return not (self.platform.overlaps_hand_offs and hand_off.late)
 
     @property
     def accumulator_rows(self) -> dict[Buffer, int]:

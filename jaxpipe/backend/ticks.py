@@ -152,7 +152,7 @@ class _Ticks:
             return outbox
         if not self.plan.is_guarded(hand_off):
             return permuted()
-        if self.plan.platform.overlaps_collectives:
+        if self.plan.platform.overlaps_hand_offs:
             return lax.cond(due, permuted, lambda: outbox)
         # A hand-off that blocks must stand between the same two jobs on every rank, or the ranks
         # would take turns. Counting it as a job fixes its place.

@@ -85,16 +85,11 @@ def _most_waiting(plan: TickPlan) -> np.ndarray:
 
 
 def peak_bytes(compilation: Compilation) -> int:
-    """The most bytes that a device holds at once, arguments included.
-
-    A donated argument gives up its room once it has been read for the last time.
-    """
+    """The most bytes that a device holds at once, arguments included."""
     program = compilation.program
     groups = zip(compilation.input_groups, program.inputs, strict=True)
     donated = {value for group, value in groups if group.donated}
-    kept = sum(value.nbytes for value in program.inputs if value not in donated)
-    gauge = Gauge(compilation.target.timer.platform, _pipeline_bytes)
-    return kept + gauge.peak(program, donated)
+    return Gauge(compilation.target.timer.platform, _pipeline_bytes).step(program, donated)
 
 
 def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:

@@ -43,9 +43,12 @@ class Hardware:
       float8_speed: Likewise for products of 8-bit types.
       vector_flops: Elementwise operations in a second.
       tile: Each side of a product is padded to a multiple of this.
+      wave: The entries of a product's result that the chip computes at once. A small product can't
+        keep all of a GPU's cores busy.
       sustained_flops: The share of `flops` that a large product reaches.
       sustained_memory: The share of `memory_bandwidth` that a kernel reaches.
       sustained_links: The share of either bandwidth that a collective reaches.
+      overlap: The share of a collective that can hide behind kernels that don't depend on it.
       kernel_latency: The seconds that any kernel takes, however little it does.
       link_latency: The seconds of each of the log2(n) rounds of a collective within a node.
       network_latency: Likewise between nodes.
@@ -64,9 +67,11 @@ class Hardware:
     float8_speed: float = 1.0
     vector_flops: float = 1e13
     tile: int = 1
+    wave: int = 1
     sustained_flops: float = 1.0
     sustained_memory: float = 1.0
     sustained_links: float = 1.0
+    overlap: float = 0.0
     kernel_latency: float = 0.0
     link_latency: float = 0.0
     network_latency: float = 0.0
@@ -160,10 +165,12 @@ def _complaint(name: str, figure: Any) -> str:
         holds, wanted = isinstance(figure, str) and figure in _PLATFORMS, f"one of {_PLATFORMS}"
     elif name == "torus_dims":
         holds, wanted = is_index(figure), "a whole number, or 0 for a switch"
-    elif name in ("node_size", "tile"):
+    elif name in ("node_size", "tile", "wave"):
         holds, wanted = is_index(figure) and figure > 0, "a whole number of 1 or more"
     elif name.startswith("sustained"):
         holds, wanted = 0 < number <= 1, "a share above 0 and at most 1"
+    elif name == "overlap":
+        holds, wanted = 0 <= number <= 1, "a share from 0 to 1"
     elif name.endswith("speed"):
         holds, wanted = number > 0, "a positive factor"
     elif name.endswith("latency"):
@@ -179,6 +186,8 @@ _GPU: dict[str, Any] = {
     "platform": "gpu",
     "float32_speed": 0.5,
     "tile": 64,
+    "wave": 108 * 128 * 256,
+    "overlap": 0.5,
     "sustained_flops": 0.78,
     "sustained_memory": 0.85,
     "sustained_links": 0.65,
@@ -191,6 +200,7 @@ _GPU: dict[str, Any] = {
 _TPU: dict[str, Any] = {
     "platform": "tpu",
     "tile": 128,
+    "overlap": 0.5,
     "sustained_flops": 0.9,
     "sustained_memory": 0.4,
     "sustained_links": 0.8,

@@ -25,7 +25,17 @@ class Gauge:
     platform: Platform
     pipeline_bytes: Callable[["Gauge", Pipeline], int]
 
-    def peak(self, program: Program, owned: Collection[Value] = ()) -> int:
+    def step(self, program: Program, donated: Collection[Value]) -> int:
+        """The most bytes that a device holds at once in a step, arguments included."""
+        kept = sum(value.nbytes for value in program.inputs if value not in donated)
+        if self.platform.lends_results:
+            return kept + self.peak(program, donated)
+        given, results = (sum(v.nbytes for v in each) for each in (donated, program.outputs))
+        return kept + max(given, results) + self.peak(program, counts_outputs=False)
+
+    def peak(
+        self, program: Program, owned: Collection[Value] = (), counts_outputs: bool = True
+    ) -> int:
         """The most bytes in use at once, by the `owned` inputs and by what `program` makes.
 
         XLA writes a result over an operand that nothing else needs. Constants lie in the program.
@@ -48,8 +58,11 @@ class Gauge:
                     buffers[value] = read
                 else:
                     buffers[value], born[value], last[value] = {value}, time, time
-        for value in program.outputs:
-            last.update(dict.fromkeys(buffers[value], len(ops)))
+        returned = set().union(*(buffers[value] for value in program.outputs))
+        last.update(dict.fromkeys(returned, len(ops)))
+        born = {
+            value: time for value, time in born.items() if counts_outputs or value not in returned
+        }
 
         changes = [0] * (len(ops) + 2)
         for value, time in born.items():
@@ -72,8 +85,7 @@ class Gauge:
             return 4 * op.outputs[0].ndim * op.outputs[0].size
         if op.name == "conv_general_dilated":
             return _transposed_bytes(op, [*op.inputs, *op.outputs])
-        results = sum(value.nbytes for value in op.outputs)
-        return max(0, max(map(self.peak, op.bodies), default=0) - results)
+        return max((self.peak(body, counts_outputs=False) for body in op.bodies), default=0)
 
 
 def _earliest_first(ops: Sequence[Op], fused: Collection[Value]) -> list[Op]:

@@ -26,11 +26,12 @@ class Platform:
 
     Attributes:
       name: The name that JAX lowers for, such as "cpu", "cuda" or "tpu".
-      overlaps_collectives: Whether a collective, such as a hand-off, can travel while a kernel
-        runs. A CPU's blocks.
+      overlaps_hand_offs: Whether a `ppermute` can travel while a job runs. A CPU's blocks.
       weighs_fusions: Whether an op is fused into several readers only if that saves traffic to
         memory. A CPU fuses whatever is cheap to compute.
       fuses_products: Whether a product's kernel can hold the elementwise ops around it.
+      lends_results: Whether the room of a program's results serves for other arrays until they
+        are made.
       guards_with_while: Whether a job's guard must be a `while_loop` of no trips or one, because a
         `cond` would copy the stashes.
       fixes_buffer_layouts: Whether a buffer's order in memory must be stated, because the compiler
@@ -40,9 +41,10 @@ class Platform:
     """
 
     name: str
-    overlaps_collectives: bool = True
+    overlaps_hand_offs: bool = True
     weighs_fusions: bool = True
     fuses_products: bool = False
+    lends_results: bool = True
     guards_with_while: bool = False
     fixes_buffer_layouts: bool = False
     flat_rows: tuple[RowShape, ...] = (_LINE,)
@@ -52,10 +54,14 @@ class Platform:
         """JAX's "gpu" is taken for NVIDIA's."""
         if name == "cpu":
             rows = (), _LINE
-            return Platform(name, overlaps_collectives=False, weighs_fusions=False, flat_rows=rows)
+            return Platform(name, overlaps_hand_offs=False, weighs_fusions=False, flat_rows=rows)
         if name == "tpu":
             return Platform(
-                name, fuses_products=True, fixes_buffer_layouts=True, flat_rows=(TPU_TILE,)
+                name,
+                fuses_products=True,
+                lends_results=False,
+                fixes_buffer_layouts=True,
+                flat_rows=(TPU_TILE,),
             )
         name = "cuda" if name == "gpu" else name
         return Platform(name, guards_with_while=name in ("cuda", "rocm"))

@@ -1,7 +1,7 @@
 """How long one device takes over a program: the model of time behind every choice and every plan.
 
 A kernel takes as long as its arithmetic or its traffic to memory, whichever is longer, and a
-latency. A collective counts only for as long as the device has nothing else that it could run.
+latency. A collective can hide in part behind kernels that don't depend on it.
 """
 
 import heapq
@@ -83,9 +83,12 @@ class Timer:
         kernels = Fusion(program, self.platform).kernels
         found = [self._charges(kernel) for kernel in kernels]
         sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
-        if sending and self.platform.overlaps_collectives:
+        if sending and (overlap := self.hardware.overlap):
             for i, wait in _waits(kernels, list(map(total, found)), sending).items():
-                found[i] = [found[i][0]._replace(seconds=wait)]
+                [whole] = found[i]
+                found[i] = [
+                    whole._replace(seconds=whole.seconds - overlap * (whole.seconds - wait))
+                ]
         return {kernel.main: each for kernel, each in zip(kernels, found, strict=True) if each}
 
     def _charges(self, kernel: Kernel) -> list[Charge]:
@@ -131,8 +134,11 @@ class Timer:
         if not work.flops:
             return seconds
         padding = math.prod((n + -n % hardware.tile) / n for n in work.sides)
+        # The last wave is half empty on average. A very small product is cut into smaller tiles.
+        entries = work.flops / (2 * work.sides[1]) if work.sides else math.inf
+        last_wave = min(hardware.wave / 2 / entries, 1)
         rate = hardware.flops * hardware.sustained_flops * self._speed(op)
-        return seconds + work.flops * padding / rate
+        return seconds + work.flops * padding * (1 + last_wave) / rate
 
     def _speed(self, product: Op) -> float:
         """The speed of a product in its operands' type, relative to one in bfloat16."""

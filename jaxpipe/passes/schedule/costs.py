@@ -25,7 +25,7 @@ def estimate_costs(unsplit: Loop, split: Loop, target: Target) -> Costs:
         whole=tuple(whole[Task("B", chunk)] for chunk in chunks),
         tick=timer.tick_seconds,
         hand_off=timer.links.seconds("ppermute", (target.pipe_axis,), _most_sent(unsplit.body)),
-        overlaps=target.platform.overlaps_collectives,
+        overlaps=target.platform.overlaps_hand_offs,
     )
 
 
