@@ -42,6 +42,7 @@ def parse() -> argparse.Namespace:
     add("--microbatches", nargs="+", type=int, help="for pipelines (default: 8)")
     add("--only", metavar="REGEX", default="", help="the contenders or layouts that match")
     add("--jobs", action="store_true", help="also print each schedule's measured job times")
+    add("--predict", action="store_true", help="plan with Hardware.measure, and compare the times")
     add("--torch-compile", action="store_true", help="run PyTorch's layers under torch.compile")
     for name, kind in ("worker", str), ("process", int), ("processes", int), ("port", int):
         add(f"--{name}", type=kind, help=argparse.SUPPRESS)

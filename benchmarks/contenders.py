@@ -1,5 +1,6 @@
 """Train steps that are ready to be timed, and checking them against one device."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,12 @@ class Contender:
     @property
     def temporary_bytes(self) -> int:
         return self.compiled.memory_analysis().temp_size_in_bytes
+
+    @property
+    def planned_seconds(self) -> float | None:
+        """What a step of jaxpipe's expects to take, if it knows its hardware."""
+        is_ours = isinstance(self.step, jp.Step)
+        return self.step.plan(*self.state, self.batch).seconds if is_ours else None
 
     def compare(self, reference: Reference) -> Iterator[tuple[str, Any, Any]]:
         """The name, value and expected value of all that this process holds."""
@@ -121,3 +128,8 @@ def placed(step: jp.Step, args: Any) -> Contender:
 def decorated(loss_fn: Any, microbatches: int, mesh: Mesh, **options: Any) -> jp.Step:
     step = train_step(jp.value_and_grad(loss_fn, microbatches=microbatches))
     return jp.parallelize(mesh, donate_argnums=(0, 1), **options)(step)
+
+
+def hardware_for(options: Namespace) -> jp.Hardware | None:
+    """All devices as measured now, if the plans' times are to be compared."""
+    return jp.Hardware.measure(jp.make_mesh(all=-1)) if options.predict else None

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 import jaxpipe as jp
 from benchmarks import contenders, models
 from benchmarks.limits import Jobs, loop_of
-from benchmarks.report import MIB, Spread, Table, Target
+from benchmarks.report import MIB, Spread, Table, Target, prediction_targets
 from benchmarks.timing import alternate, barrier, progress
 from jaxpipe import schedules
 
@@ -75,6 +75,8 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
             "of limit": Spread.of(_efficiency(name, seconds) / timeline.efficiency),
             "simulated ms": 1e3 * timeline.duration,
         }
+        if planned := field[name].planned_seconds:
+            rows[name]["planned / measured"] = planned / float(np.median(seconds[name]))
     notes = [
         f"Medians of {options.rounds} paired rounds, with quartiles. Efficiency is the same",
         "framework's time on one device, over this time and the number of ranks.",
@@ -85,11 +87,12 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
         notes.append(f"PyTorch's schedules in a trial, in ms: {field[TORCH].trial}.")
     if options.jobs:
         notes += [f"{name}: {_job_times(each)}" for name, each in costs.items()]
+    targets = list(_targets(rows, seconds, plans)) if model_name == "transformer" else []
     details = {"model": model_name, "microbatches": microbatches}
     return Table(
         f"Pipelines: {model_name}, {microbatches} micro-batches, {RANKS} ranks",
         list(rows.values()),
-        list(_targets(rows, seconds, plans)) if model_name == "transformer" else [],
+        targets + prediction_targets(rows.values()),
         notes,
         details | {"seconds": {name: seconds[name].tolist() for name in field}},
     )
@@ -100,11 +103,15 @@ def _entrants(
 ) -> dict[str, Callable[[], Any]]:
     mesh, one = jp.make_mesh(pipe=RANKS), Mesh(jax.local_devices()[:1], ("pipe",))
     ours = partial(contenders.parallelized, model, microbatches)
+    hardware = contenders.hardware_for(options)
     entrants = {
         ONE_RANK: partial(ours, one),
         GRAD: partial(contenders.grad_pipeline, model, microbatches, mesh, remat=False),
         GRAD_REMAT: partial(contenders.grad_pipeline, model, microbatches, mesh, remat=True),
-        **{name: partial(ours, mesh, **chosen) for name, chosen in SCHEDULES.items()},
+        **{
+            name: partial(ours, mesh, hardware=hardware, **chosen)
+            for name, chosen in SCHEDULES.items()
+        },
     }
     # PyTorch needs a process for each rank, which only the CPU's cluster has.
     if importlib.util.find_spec("torch") and jax.process_count() == RANKS:
@@ -187,5 +194,5 @@ def _choices(plans: Mapping[str, Any]) -> list[str]:
         for name, plan in plans.items()
         if name != AUTO
         and len(plan.table.placement) == len(bound.table.placement)
-        and plan.buffers.nbytes <= bound.buffers.nbytes
+        and plan.allocation.nbytes <= bound.allocation.nbytes
     ]

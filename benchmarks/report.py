@@ -2,7 +2,7 @@
 
 import dataclasses
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -89,3 +89,11 @@ def _machine() -> str:
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     processes = f"{jax.process_count()} process{'es' * (jax.process_count() > 1)}"
     return f"{devices} in {processes}, {platform.machine()}, jax {jax.__version__}"
+
+
+def prediction_targets(rows: Iterable[Mapping[str, Any]]) -> list[Target]:
+    """How far the worst of the rows' planned times is from the measured one, if they have any."""
+    errors = [abs(row["planned / measured"] - 1) for row in rows if "planned / measured" in row]
+    return (
+        [Target("largest error of a planned time", max(errors), "at most", 0.2)] if errors else []
+    )

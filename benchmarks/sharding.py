@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
 from benchmarks import contenders, models
-from benchmarks.report import MIB, Spread, Table, Target
+from benchmarks.report import MIB, Spread, Table, Target, prediction_targets
 from benchmarks.timing import alternate, barrier, progress
 from benchmarks.traffic import bytes_sent
 
@@ -54,7 +54,7 @@ def run(options: Namespace) -> Iterator[Table]:
     args = *models.initial_state(model.init()), model.batch(ROWS // model.rows)
     reference = contenders.find_reference(contenders.jitted(step, args, contenders.first_device()))
     rows = [
-        _compare(name, step, args, reference, options.rounds)
+        _compare(name, step, args, reference, options)
         for name in LAYOUTS
         if re.search(options.only, name)
     ]
@@ -67,16 +67,19 @@ def run(options: Namespace) -> Iterator[Table]:
         "MiB are those that a device sends in a step, from the compiled program, if devices form",
         f"rings. The time is the median of {options.rounds} paired ratios, with quartiles.",
     ]
-    yield Table(f"Sharding: transformer, {ROWS} sequences", rows, targets, notes)
+    yield Table(
+        f"Sharding: transformer, {ROWS} sequences", rows, targets + prediction_targets(rows), notes
+    )
 
 
 def _compare(
-    name: str, step: Any, args: Any, reference: contenders.Reference, rounds: int
+    name: str, step: Any, args: Any, reference: contenders.Reference, options: Namespace
 ) -> dict[str, Any]:
     progress(f"preparing {name}")
     mesh, specs = jp.make_mesh(**LAYOUTS[name].mesh), LAYOUTS[name].specs(args[:2])
     shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-    ours = jp.parallelize(mesh, in_specs=specs, donate_argnums=(0, 1))(step)
+    hardware = contenders.hardware_for(options)
+    ours = jp.parallelize(mesh, in_specs=specs, hardware=hardware, donate_argnums=(0, 1))(step)
     field = {
         "jax.jit": contenders.jitted(step, args, shardings),
         "jaxpipe": contenders.placed(ours, args),
@@ -85,11 +88,17 @@ def _compare(
     for who, contender in field.items():
         contenders.check(f"{who}, {name}", contender, reference)
     sent = {who: bytes_sent(each.compiled.as_text(), mesh.size) for who, each in field.items()}
-    seconds = alternate(field, rounds)
+    seconds = alternate(field, options.rounds)
+    planned = field["jaxpipe"].planned_seconds
     return {
         "layout": name,
         **{f"{who} MiB": sent[who] / MIB for who in field},
         "bytes": sent["jaxpipe"] / sent["jax.jit"],
         **{f"{who} ms": 1e3 * float(np.median(seconds[who])) for who in field},
         "time": Spread.of(seconds["jaxpipe"] / seconds["jax.jit"]),
+        **(
+            {"planned / measured": planned / float(np.median(seconds["jaxpipe"]))}
+            if planned
+            else {}
+        ),
     }

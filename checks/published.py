@@ -11,6 +11,7 @@ import statistics
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,11 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
-from benchmarks.models import OPTIMIZER, normalize, train_step
+from benchmarks.models import OPTIMIZER, normalize, run_layers, train_step
 
 TOLERANCE = 0.2
 SMALLEST_RANKED = 10
 """The ranking of layouts is judged in the groups that have this many."""
-
-SPECS = {
-    r"/(qkv|up)$": P(None, None, None, "model"),
-    r"/(out|down)$": P(None, "model", None),
-    r"^(embed|head)$": P("model", None),
-}
 
 
 @dataclass(frozen=True)
@@ -69,6 +64,24 @@ class Run:
         """A GPT has dropout and a tied embedding. The other models are Llamas."""
         return self.mlp == "gelu"
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether a chunk's layers are scanned, which is much faster to plan.
+
+        A pipeline adds each layer's gradient in place, as these frameworks do. Without a pipeline,
+        a scan would first stack the gradients, so there the layers are a list.
+        """
+        return self.pp > 1
+
+    @property
+    def specs(self) -> dict[str, P]:
+        layers = (None,) * self.is_stacked
+        return {
+            r"/(qkv|up)$": P(*layers, None, None, "model"),
+            r"/(out|down)$": P(*layers, "model", None),
+            r"^(embed|head)$": P("model", None),
+        }
+
     def plan(self) -> jp.Plan:
         """With a whole backward pass, as these frameworks run 1F1B, and equal numbers of layers."""
         mesh = AbstractMesh((self.pp, self.dp, self.tp), ("pipe", "data", "model"))
@@ -76,7 +89,7 @@ class Run:
         gradient = jp.value_and_grad(self.loss, microbatches=microbatches, rng_argnums=2)
         step = jp.parallelize(
             mesh,
-            in_specs=(jp.rules(SPECS), None, (P("data"), None)),
+            in_specs=(jp.rules(self.specs), None, (P("data"), None)),
             schedule="interleaved" if self.vpp > 1 else "eager_1f1b",
             chunks=self.vpp,
             zero_axis="data" if self.zero else None,
@@ -85,42 +98,42 @@ class Run:
         )(train_step(lambda params, batch: gradient(params, *batch)))
         params = self.params()
         tokens = jax.ShapeDtypeStruct((self.global_batch, self.seq + 1), jnp.int32)
-        key = jax.random.key(0, impl="rbg")
-        return step.plan(params, jax.eval_shape(OPTIMIZER.init, params), (tokens, key))
+        return step.plan(
+            params, jax.eval_shape(OPTIMIZER.init, params), (tokens, jax.random.key(0))
+        )
 
     def params(self) -> dict[str, Any]:
         def weight(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jnp.float32)
 
-        def chunk(layers: int) -> dict[str, Any]:
+        def layer(*stack: int) -> dict[str, Any]:
             return {
-                "norms": weight(layers, 2, self.hidden),
-                "qkv": weight(layers, 3, self.hidden, self.hidden),
-                "out": weight(layers, self.hidden, self.hidden),
-                "up": weight(layers, 1 if self.is_gpt else 2, self.hidden, self.ffn),
-                "down": weight(layers, self.ffn, self.hidden),
+                "norms": [weight(*stack, self.hidden)] * 2,
+                "qkv": weight(*stack, 3, self.hidden, self.hidden),
+                "out": weight(*stack, self.hidden, self.hidden),
+                "up": weight(*stack, 1 if self.is_gpt else 2, self.hidden, self.ffn),
+                "down": weight(*stack, self.ffn, self.hidden),
             }
 
-        parts = np.array_split(range(self.layers), self.pp * self.vpp)
+        counts = map(len, np.array_split(range(self.layers), self.pp * self.vpp))
+        chunks = [layer(n) if self.is_stacked else [layer()] * n for n in counts]
         tables = ["embed"] if self.is_gpt else ["embed", "head"]
-        return {"chunks": [chunk(len(part)) for part in parts]} | {
-            name: weight(self.vocab, self.hidden) for name in tables
-        }
+        return {"chunks": chunks} | {name: weight(self.vocab, self.hidden) for name in tables}
 
     def loss(self, params: Any, tokens: jax.Array, key: jax.Array) -> jax.Array:
         params = optax.tree.cast(params, jnp.bfloat16)
         layer = jax.checkpoint(self.layer) if self.recompute == "full" else self.layer
         x = self.stream(jp.shard(params["embed"][tokens[:, :-1]], P("data")))
         for i, chunk in enumerate(params["chunks"]):
-            keys = jax.random.split(key, (len(chunk["out"]), 3))
-            x, _ = jax.lax.scan(layer, jp.boundary(x) if i else x, (chunk, keys))
+            x = run_layers(partial(layer, key), chunk, jp.boundary(x) if i else x)
         logits = by_columns(self.norm(x, 1), params.get("head", params["embed"]).T[None])[0]
         logits = logits.astype(jnp.float32)
         right = jnp.where(tokens[:, 1:, None] == jnp.arange(self.vocab), logits, 0).sum(-1)
         return jnp.mean(jax.nn.logsumexp(logits, -1) - right)
 
-    def layer(self, x: jax.Array, given: Any) -> tuple[jax.Array, None]:
-        p, keys = given
+    def layer(self, key: jax.Array, p: Any, x: jax.Array) -> jax.Array:
+        """Only the time of the dropout masks counts, so all layers have one key."""
+        keys = jax.random.split(key, 3)
         attend = jax.checkpoint(self.attend) if self.recompute == "selective" else self.attend
         if self.attention == "fused":
             attend = jp.as_kernel(self.attend, flops=0.5)
@@ -129,7 +142,7 @@ class Run:
         x += self.dropout(self.stream(mixed @ p["out"]), keys[1])
         up = by_columns(self.norm(x, p["norms"][1]), p["up"])
         hidden = jax.nn.gelu(up[0]) if self.is_gpt else jax.nn.silu(up[0]) * up[1]
-        return x + self.dropout(self.stream(hidden @ p["down"]), keys[2]), None
+        return x + self.dropout(self.stream(hidden @ p["down"]), keys[2])
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, key: jax.Array) -> jax.Array:
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) * q.shape[-1] ** -0.5

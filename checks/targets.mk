@@ -2,13 +2,16 @@
 TPU_VENV ?= $(VENV)-tpu
 GPU_VENV ?= $(VENV)-gpu
 
-.PHONY: check-install
+.PHONY: check-install check-published
 
 check-tpu: $(TPU_VENV)/.compiler
 	$(TPU_VENV)/bin/python -m checks.accelerators tpu $(ARGS)
 
 check-gpu: $(GPU_VENV)/.compiler
 	$(GPU_VENV)/bin/python -m checks.accelerators gpu $(ARGS)
+
+check-published: $(VENV)/.base
+	$(BIN)/python -m checks.published $(ARGS)
 
 check-install:
 	$(PYTHON) -m checks.install $(ARGS)

@@ -1,4 +1,4 @@
-"""Plan a 70-billion-parameter Llama on 1,024 devices, without any, and compare the schedules."""
+"""Plan a 70-billion-parameter Llama on 1,024 chips, without any, and compare the schedules."""
 
 import argparse
 import sys
@@ -60,8 +60,6 @@ def rotary(x):
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
-# The scores are far larger than a layer's input, so the backward pass computes them again.
-@jax.checkpoint
 def attention(q, k, v):
     groups = q.reshape(*k.shape[:3], -1, HEAD)
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", groups, k).astype(jnp.float32) * HEAD**-0.5
@@ -69,10 +67,14 @@ def attention(q, k, v):
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
 
 
+# On a cluster this would be a flash attention kernel, which a laptop can't trace.
+fused_attention = jp.as_kernel(attention, flops=0.5)
+
+
 def block(x, layer):
     h = rms_norm(x, layer["attention_norm"])
     q, k, v = ((h @ layer[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
-    x += attention(rotary(q), rotary(k), v).reshape(x.shape) @ layer["out"]
+    x += fused_attention(rotary(q), rotary(k), v).reshape(x.shape) @ layer["out"]
     h = rms_norm(x, layer["mlp_norm"])
     return x + (jax.nn.silu(h @ layer["gate"]) * (h @ layer["up"])) @ layer["down"], None
 
@@ -84,11 +86,11 @@ def loss_fn(params, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def plan(schedule):
+def plan(schedule, hardware="h100"):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1.5e-4))
     layout = {"in_specs": (SPECS, None, P("data")), "zero_axis": "data"}
 
-    @jp.parallelize(MESH, **layout, schedule=schedule, donate_argnums=(0, 1))
+    @jp.parallelize(MESH, **layout, schedule=schedule, hardware=hardware, donate_argnums=(0, 1))
     def train_step(params, opt_state, tokens):
         loss, grads = jp.value_and_grad(loss_fn, microbatches=MICROBATCHES)(params, tokens)
         updates, opt_state = optimizer.update(grads, opt_state, params)
@@ -101,18 +103,20 @@ def plan(schedule):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("schedules", nargs="*", default=SCHEDULES, help="default: %(default)s")
+    parser.add_argument("--hardware", default="h100", help="a chip's name (default: %(default)s)")
+    flags = parser.parse_args()
     try:
-        plans = {schedule: plan(schedule) for schedule in parser.parse_args().schedules}
+        plans = {schedule: plan(schedule, flags.hardware) for schedule in flags.schedules}
     except jp.JaxpipeError as error:
         sys.exit(str(error))
-    fastest = min(plans.values(), key=lambda plan: plan.loops[0].duration)
+    fastest = min(plans.values(), key=lambda plan: plan.seconds)
     print(fastest, end="\n\n")
 
-    row = "{:<16}{:>8}{:>8}{:>12}{:>11}{:>10}{:>11}".format
-    print(row("schedule", "chunks", "time", "efficiency", "stash GiB", "peak GiB", "moved GiB"))
+    row = "{:<16}{:>8}{:>9}{:>8}{:>8}{:>11}{:>10}{:>11}".format
+    print(row("schedule", "chunks", "seconds", "MFU", "busy", "stash GiB", "peak GiB", "moved GiB"))
     for schedule, each in plans.items():
         [loop], moved = each.loops, sum(transfer.sent for transfer in each.moved)
-        speed = f"{loop.duration / fastest.loops[0].duration:.2f}", f"{loop.efficiency:.1%}"
+        speed = f"{each.seconds:.2f}", f"{each.mfu:.1%}", f"{loop.efficiency:.1%}"
         sizes = (f"{n / 2**30:.1f}" for n in (each.memory.stash, each.memory.total, moved))
         print(row(schedule, len(each.ranks[0].chunks), *speed, *sizes))
     print(f"\nThat took {time.process_time():.0f} s of CPU time.")

@@ -76,6 +76,8 @@ class Case:
     schedule: str | tuple[tuple[Job, ...], ...]
     chunks: int | None
     cut: str | list[int] | dict[str, int]
+    hardware: str | None
+    """What the cut and the schedule are chosen for. The step runs on CPUs all the same."""
     layout: str
     specs_as_rules: bool
     zero_axis: str | None

@@ -26,6 +26,7 @@ WRAPPERS: dict[str, Callable[[Any], Any]] = {
     "jit": jax.jit,
     "metadata": _with_metadata,
     "checkpoint": jax.checkpoint,
+    "kernel": jax.checkpoint,
     "checkpoint_dots": functools.partial(
         jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable
     ),
@@ -45,6 +46,7 @@ AUX: dict[str, Callable[[list[Stream], Array], Array]] = {
 class Marks(NamedTuple):
     boundary: Callable[[Any], Any] = lambda x: x
     shard: Callable[[Array, Any], Array] = lambda x, spec: x
+    kernel: Callable[[Any], Any] = WRAPPERS["kernel"]
 
 
 def partition_spec(spec: Spec) -> jax.P:
@@ -93,7 +95,7 @@ def _run(layer: Layer, marks: Marks, stream: Stream, weights: Any) -> Stream:
             result = stream._replace(x=0.9 * stream.x + 0.5 * result)
         return result._replace(x=pinned(layer.pin, result.x))
 
-    run = WRAPPERS[layer.wrapper](one) if layer.wrapper else one
+    run = (WRAPPERS | {"kernel": marks.kernel})[layer.wrapper](one) if layer.wrapper else one
     for _ in layer.stack:
         run = functools.partial(_scan, run)
     return run(stream, weights)

@@ -64,7 +64,7 @@ def make_evaluation_step(case: Case) -> Any:
 
 
 def _loss(case: Case) -> Callable[..., Any]:
-    plain = make_loss(case, Marks(jp.boundary, jp.shard))
+    plain = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel))
 
     def loss_fn(params: Any, frozen: Any, batch: Any, keys: Any) -> Any:
         return plain(params, frozen, batch, keys["dropout"] if case.key_in_tree else keys)
@@ -108,7 +108,8 @@ def _mesh(case: Case) -> Mesh:
 
 def _pipeline(case: Case) -> dict[str, Any]:
     schedule = case.schedule if isinstance(case.schedule, str) else jp.Schedule(case.schedule)
-    return {"mesh": _mesh(case), "schedule": schedule, "chunks": case.chunks, "cut": case.cut}
+    chosen = {"schedule": schedule, "chunks": case.chunks, "cut": case.cut}
+    return {"mesh": _mesh(case), "hardware": case.hardware, **chosen}
 
 
 def _specs(case: Case, argument: str) -> Any:

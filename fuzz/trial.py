@@ -1,6 +1,7 @@
 """Running one case for two steps, and judging it."""
 
 import hashlib
+import math
 import os
 import time
 import traceback
@@ -51,6 +52,7 @@ def _run(case: Case, outcome: Outcome) -> None:
     state, held = _feed(case, train, _fetch(on_host), frozen)
     text = train.lower(*state, held, *data.inputs(case, 0)).as_text()
     outcome.program = hashlib.sha256(text.encode()).hexdigest()
+    _check_plan(train.plan(*state, held, *data.inputs(case, 0)))
 
     for step in range(2):
         batch, key, spike = data.inputs(case, step)
@@ -71,6 +73,14 @@ def _run(case: Case, outcome: Outcome) -> None:
             share = compare(f"Step {step + 1}: {name}", tree, right, allowed)
             outcome.error_share = max(outcome.error_share, round(share, 3))
         on_host = _fetch(state)
+
+
+def _check_plan(plan: jp.Plan) -> None:
+    """It prints, and its figures agree with each other."""
+    assert str(plan)
+    if plan.hardware:
+        assert min(plan.time.values()) >= 0 and 0 <= plan.mfu <= 1
+        assert math.isclose(sum(plan.time.values()), plan.seconds)
 
 
 def _feed(case: Case, train: Any, state: Any, frozen: Any) -> tuple[Any, Any]:

@@ -66,7 +66,7 @@ FUNCTIONS = [
     *filter(inspect.isfunction, (getattr(jp, name) for name in jp.__all__)),
     *(
         method
-        for owner in (jp.Step, jp.Plan, jp.Shard)
+        for owner in (jp.Step, jp.Plan, jp.Shard, jp.Hardware)
         for name, method in inspect.getmembers(owner, inspect.isfunction)
         if name == "__call__" or not name.startswith("_")
     ),
@@ -85,7 +85,9 @@ def test_a_docstring_has_the_arguments_and_the_result(fn):
     assert [name for name in names if f"\n  {name}: " not in text] == []
 
 
-@pytest.mark.parametrize("item", [*FUNCTIONS, jp.Rule, jp.Schedule], ids=qualified_name)
+@pytest.mark.parametrize(
+    "item", [*FUNCTIONS, jp.Rule, jp.Schedule, jp.Hardware], ids=qualified_name
+)
 def test_a_docstring_has_an_example_that_runs(item, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jnp, "np": np, "optax": optax, "P": jax.P, "jp": jp}

@@ -370,3 +370,47 @@ def test_names_stay_text(tmp_path):
     assert {"svg", "table"} <= set(tags)
     assert "script" not in tags
     assert f"{shown}/1/{{b,w}}" in texts
+
+
+def test_sent_is_one_devices_total_where_ranks_run_different_code():
+    def loss_fn(params, x):
+        for i, layer in enumerate(params):
+            x = jp.boundary(x) if i else x
+            x = (jnp.tanh, jnp.sin)[i](x @ layer["up"]) @ layer["down"]
+        return x.sum()
+
+    params = [dict.fromkeys(("up", "down"), jnp.ones((64, 64)))] * 2
+    specs = jp.rules({"up": P(None, "model"), "down": P("model")})
+    plan = plan_of(abstract_mesh(pipe=2, model=2), loss_fn, params, jnp.ones((256, 64)), specs)
+    # Each rank reduces one array of activations for each micro-batch: forward, or backward.
+    assert plan.sent["model"] == pytest.approx(256 * 64 * 4, rel=0.01)
+    assert "64.0 KiB over model" in " ".join(str(plan).split())
+
+
+@pytest.mark.parametrize("scanned", [True, False])
+def test_a_stack_along_the_second_axis_has_layers_too(scanned):
+    def loss_fn(params, x):
+        if scanned:
+            return scanned_loss({"stack": jnp.moveaxis(params["stack"], 1, 0)}, x)
+        for i in range(4):
+            x = jnp.tanh(x @ params["stack"][:, i])
+        return x.sum()
+
+    params = {"stack": jax.ShapeDtypeStruct((128, 4, 128), "float32")}
+    ranks = plan_of(abstract_mesh(pipe=2), loss_fn, params, jnp.ones((8, 128))).ranks
+    assert [rank.chunks[0].layers for rank in ranks] == [{"stack": (0, 1)}, {"stack": (2, 3)}]
+
+
+def test_axes_of_size_one_are_left_out_of_the_report():
+    unused = [f"an_axis_that_is_not_used_{i}" for i in range(8)]
+    axes, mesh = ("data", *unused), abstract_mesh(data=2, **dict.fromkeys(unused, 1))
+    fn = jax.shard_map(lambda x: lax.psum(x, axes), mesh=mesh, in_specs=P(axes), out_specs=P())
+    text = str(jp.parallelize(mesh)(fn).plan(jnp.ones(8)))
+    assert "psum" in text and "not_used" not in text
+
+
+def test_a_refused_list_of_counts_names_the_segments_at_the_ends():
+    with pytest.raises(
+        jp.JaxpipeError, match=r"has 6\..*embedding.*reads embed, and the last head"
+    ):
+        plan_of(abstract_mesh(pipe=2), lm_loss, transformer(4), tokens(4), cut=[2, 2])

@@ -4,9 +4,10 @@ These programs are for the models of time and memory, and never run.
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
-from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Scan
+from jaxpipe.ir.loop import Loop, Result
+from jaxpipe.ir.ops import Constant, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 
 
@@ -36,28 +37,46 @@ def with_buffers(
         name = "reorder" if value in flattened else "load"
         before.append(Op((source,), (value,), readers[0].tag if readers else Tag(), name=name))
 
+    # A streamed stack is named by its scan's result, and one that is summed by its `Result` too.
+    sums = {x.inputs[0]: added[x.outputs[0]] for x in body.find(Result) if x.outputs[0] in added}
     gone = {value for value in streamed if value in body.producers}
-    ops = []
+    ops: list[Op] = []
     for op in body.ops:
-        if not gone.isdisjoint(op.inputs):  # The `Result` of a streamed stack.
+        if not gone.isdisjoint(op.inputs):
             gone.update(op.outputs)
+        elif isinstance(op, Scan) and not gone.isdisjoint(op.outputs):
+            ops.append(_streaming(op, gone, sums))
         else:
-            kept = [value for value in op.outputs if value not in gone]
-            ops.append(op.rewired(op.inputs, kept, op.tag) if len(kept) < len(op.outputs) else op)
+            ops.append(op)
 
-    for value in (*stored, *added):
-        tag = body.producers[value].tag if value in body.producers else Tag()
-        written = () if value in gone else (value,)
-        if written and value in flattened:
-            ops.append(Op(written, written := (value.fresh(),), tag, name="reorder"))
+    for value in (value for value in (*stored, *added) if value not in gone):
+        tag, written = body.producers[value].tag if value in body.producers else Tag(), value
+        if value in flattened:
+            ops.append(Op((value,), (written := value.fresh(),), tag, name="reorder"))
         if value in added:
-            inputs[accumulator := added[value].fresh()] = None
-            ops.append(Op((*written, accumulator), (), tag, name="accumulate"))
-        elif written:
-            ops.append(Op(written, (), tag, name="store"))
+            held = Constant((), (added[value].fresh(),), tag, value=None)  # It takes no new room.
+            ops += [held, Op((written, *held.outputs), (), tag, name="accumulate")]
+        else:
+            ops.append(Op((written,), (), tag, name="store"))
     leaving = {*stored, *added}
     outputs = tuple(value for value in body.outputs if value not in leaving)
     return Program(tuple(inputs), (*before, *ops), outputs)
+
+
+def _streaming(scan: Scan, gone: Collection[Value], sums: Mapping[Value, Value]) -> Scan:
+    """`scan` without the results that are `gone`. Its steps store them, or add them to `sums`."""
+    pairs = list(zip(scan.body.outputs, scan.outputs, strict=True))
+    stored = tuple(inner for inner, outer in pairs if outer in gone and outer not in sums)
+    added = {inner: sums[outer].dtype for inner, outer in pairs if outer in gone and outer in sums}
+    kept = tuple(pair for pair in pairs if pair[1] not in gone)
+
+    def make() -> Program:
+        layers = {inner: Value(inner.shape, dtype) for inner, dtype in added.items()}
+        body = with_buffers(scan.body, (), stored, layers)
+        return Program(scan.body.inputs, body.ops, tuple(inner for inner, _ in kept))
+
+    body = scan.body.once((_streaming, stored, *added.items(), *(x for x, _ in kept)), make)
+    return replace(scan, outputs=tuple(outer for _, outer in kept), bodies=(body,))
 
 
 def one_step(op: Scan | Loop) -> Program:

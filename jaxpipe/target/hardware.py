@@ -16,6 +16,14 @@ from jaxpipe.target.measure import measure_figures
 
 _PLATFORMS = "cpu", "gpu", "tpu"
 
+_SHARES = {
+    "flops": "sustained_flops",
+    "memory_bandwidth": "sustained_memory",
+    "link_bandwidth": "sustained_links",
+    "network_bandwidth": "sustained_network",
+}
+"""For each peak, the figure that says how much of it is reached."""
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -47,7 +55,8 @@ class Hardware:
         keep all of a GPU's cores busy.
       sustained_flops: The share of `flops` that a large product reaches.
       sustained_memory: The share of `memory_bandwidth` that a kernel reaches.
-      sustained_links: The share of either bandwidth that a collective reaches.
+      sustained_links: The share of `link_bandwidth` that a collective reaches.
+      sustained_network: Likewise for `network_bandwidth`.
       overlap: The share of a collective that can hide behind kernels that don't depend on it.
       kernel_latency: The seconds that any kernel takes, however little it does.
       link_latency: The seconds of each of the log2(n) rounds of a collective within a node.
@@ -71,6 +80,7 @@ class Hardware:
     sustained_flops: float = 1.0
     sustained_memory: float = 1.0
     sustained_links: float = 1.0
+    sustained_network: float = 1.0
     overlap: float = 0.0
     kernel_latency: float = 0.0
     link_latency: float = 0.0
@@ -135,12 +145,8 @@ class Hardware:
         device = mesh.devices.flat[0]
         known = hardware_of(device.device_kind)
         start = known or stand_in(device.platform)
-        whole = dict.fromkeys(("sustained_flops", "sustained_memory", "sustained_links"), 1.0)
-        links = {
-            name: getattr(start, name) * start.sustained_links
-            for name in ("link_bandwidth", "network_bandwidth")
-        }
-        figures: dict[str, Any] = whole | links | measure_figures(mesh, start.torus_dims)
+        figures = measure_figures(mesh, start.torus_dims)
+        figures |= {share: 1.0 for peak, share in _SHARES.items() if peak in figures}
         if known and figures["flops"] < known.flops:  # Utilization is of the maker's peak.
             figures |= {"flops": known.flops, "sustained_flops": figures["flops"] / known.flops}
         return replace(start, name=f"{device.device_kind}, as measured", **figures)
@@ -186,11 +192,12 @@ _GPU: dict[str, Any] = {
     "platform": "gpu",
     "float32_speed": 0.5,
     "tile": 64,
-    "wave": 108 * 128 * 256,
-    "overlap": 0.5,
-    "sustained_flops": 0.78,
-    "sustained_memory": 0.85,
-    "sustained_links": 0.65,
+    "wave": 2**20,
+    "sustained_flops": 0.82,
+    "sustained_memory": 0.9,
+    "sustained_links": 0.6,
+    "sustained_network": 0.45,
+    "overlap": 0.2,
     "kernel_latency": 4e-6,
     "link_latency": 8e-6,
     "network_latency": 15e-6,
@@ -200,10 +207,10 @@ _GPU: dict[str, Any] = {
 _TPU: dict[str, Any] = {
     "platform": "tpu",
     "tile": 128,
-    "overlap": 0.5,
     "sustained_flops": 0.9,
     "sustained_memory": 0.4,
     "sustained_links": 0.8,
+    "sustained_network": 0.8,
     "kernel_latency": 1e-6,
     "link_latency": 3e-6,
     "network_latency": 50e-6,

@@ -6,12 +6,12 @@ several times.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from jaxpipe.ir.ops import Barrier, Collective, Constant
+from jaxpipe.ir.ops import Barrier, Collective, Constant, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import free_values
 from jaxpipe.ir.scopes import declared_kernel
@@ -136,33 +136,55 @@ class Fusion:
         return reads
 
 
-def _with_declared_kernels(program: Program) -> Program:
-    """`program` with one op for each run of ops that `as_kernel` wrapped."""
+def _with_declared_kernels(program: Program, masks: Collection[Value] = ()) -> Program:
+    """`program` with one op for each run of ops that `as_kernel` wrapped.
+
+    JAX moves what a kernel makes of nothing, such as a causal mask, out of a scan around it. The
+    real kernel would never store those `masks`, so they become constants that no kernel reads.
+    """
 
     def key(op: Op) -> object:
-        kernel = None if isinstance(op, Collective) else declared_kernel(op.tag.scope)
-        return kernel and (kernel, op.tag.role, op.tag.chunk)
+        is_member = not isinstance(op, Collective | Declared)
+        return is_member and (k := declared_kernel(op.tag.scope)) and (k, op.tag.role, op.tag.chunk)
 
-    if not any(map(key, program.ops)):
+    if not masks and not any(map(key, program.ops)):
         return program
     # Passes put constants wherever is handy, which must not split a kernel in two.
     ops: list[Op] = [op for op in program.ops if isinstance(op, Constant)]
-    outputs = set(program.outputs)
+    masks, constants = set(masks), {op.outputs[0] for op in ops}
     others = (op for op in program.ops if not isinstance(op, Constant))
-    for inside, group in itertools.groupby(others, key):
-        members = tuple(group)
-        if not inside:
-            ops += members
+    for is_kernel, group in itertools.groupby(others, key):
+        if not is_kernel:
+            ops += (_without_masks(op, masks) if isinstance(op, Scan) else op for op in group)
             continue
-        own, tag = set(members), members[-1].tag
-        results = tuple(
-            value
-            for op in members
-            for value in op.outputs
-            if value in outputs or not own.issuperset(program.consumers[value])
-        )
-        kernel = declared_kernel(tag.scope)
-        assert kernel is not None
-        inputs = tuple(free_values(members))
-        ops.append(Declared(inputs, results, tag, members=members, scale=kernel.scale))
+        kernel = _declared(tuple(group), program, masks)
+        if constants.issuperset(kernel.inputs) and not any(x.is_expensive for x in kernel.members):
+            masks.update(kernel.outputs)
+            ops += (Constant((), (value,), kernel.tag, value=None) for value in kernel.outputs)
+        else:
+            ops.append(kernel)
     return program.with_ops(ops)
+
+
+def _declared(members: tuple[Op, ...], program: Program, masks: Collection[Value]) -> Declared:
+    own, tag = set(members), members[-1].tag
+    results = tuple(
+        value
+        for op in members
+        for value in op.outputs
+        if value in program.outputs or not own.issuperset(program.consumers[value])
+    )
+    kernel = declared_kernel(tag.scope)
+    assert kernel is not None
+    inputs = tuple(value for value in free_values(members) if value not in masks)
+    return Declared(inputs, results, tag, members=members, scale=kernel.scale)
+
+
+def _without_masks(scan: Scan, masks: Collection[Value]) -> Scan:
+    inner = tuple(
+        x for x, outer in zip(scan.body.inputs, scan.inputs, strict=True) if outer in masks
+    )
+    if not inner:
+        return scan
+    body = scan.body.once((_without_masks, inner), lambda: _with_declared_kernels(scan.body, inner))
+    return replace(scan, bodies=(body,))

@@ -69,9 +69,9 @@ class Links:
             inside = sent / links_used(near, hardware.torus_dims, pairwise=False)
             across = sent * (1 - 1 / nodes) / (1 - 1 / count) / near
         time = max(
-            inside / hardware.link_bandwidth if near > 1 else 0,
-            across / hardware.network_bandwidth if nodes > 1 else 0,
+            inside / hardware.link_bandwidth / hardware.sustained_links if near > 1 else 0,
+            across / hardware.network_bandwidth / hardware.sustained_network if nodes > 1 else 0,
         )
         latency = hardware.network_latency if nodes > 1 else hardware.link_latency
         rounds = 1 if kind == "ppermute" else math.ceil(math.log2(count))
-        return rounds * latency + time / hardware.sustained_links
+        return rounds * latency + time
