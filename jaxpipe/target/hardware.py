@@ -196,9 +196,9 @@ _GPU: dict[str, Any] = {
     "sustained_flops": 0.82,
     "sustained_memory": 0.9,
     "sustained_links": 0.6,
-    "sustained_network": 0.45,
+    "sustained_network": 0.4,
     "overlap": 0.2,
-    "kernel_latency": 4e-6,
+    "kernel_latency": 6e-6,
     "link_latency": 8e-6,
     "network_latency": 15e-6,
 }
