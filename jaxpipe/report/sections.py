@@ -11,6 +11,7 @@ from jaxpipe.report.figures import Collective, Figures, Rank, Transfer
 from jaxpipe.report.names import count, duration, joined_axes, printable, ranges, short, size
 
 _MOST_ROWS = 12
+_LEAST_SHARE = 0.0005
 
 _REASONS = {
     "dealt": "The ranks don't store the layers that they run, so these are dealt out",
@@ -73,7 +74,7 @@ def _heading(plan: Figures) -> Section:
 def _time(plan: Figures) -> Iterator[Section]:
     if plan.time and plan.seconds:
         causes = sorted(plan.time.items(), key=lambda item: -item[1])
-        rows = [[duration(t), f"{t / plan.seconds:.1%}", cause] for cause, t in causes if t]
+        rows = [[duration(t), f"{t / plan.seconds:.1%}", cause] for cause, t in causes if t > _LEAST_SHARE * plan.seconds]
         yield Section(
             "Where the average device's time goes", ("time", "share", "cause"), ">><", rows
         )
