@@ -74,7 +74,11 @@ def _heading(plan: Figures) -> Section:
 def _time(plan: Figures) -> Iterator[Section]:
     if plan.time and plan.seconds:
         causes = sorted(plan.time.items(), key=lambda item: -item[1])
-        rows = [[duration(t), f"{t / plan.seconds:.1%}", cause] for cause, t in causes if t > _LEAST_SHARE * plan.seconds]
+        rows = [
+            [duration(t), f"{t / plan.seconds:.1%}", cause]
+            for cause, t in causes
+            if t > _LEAST_SHARE * plan.seconds
+        ]
         yield Section(
             "Where the average device's time goes", ("time", "share", "cause"), ">><", rows
         )

@@ -36,7 +36,9 @@ def _task_seconds(loop: Loop, kinds: str, timer: Timer) -> dict[Task, float]:
     summed = summed_outputs(loop)
     for task, ops in ops_by_task(loop.body).items():
         if task.kind in kinds:
-            key = tuple((op.name, op.bodies, *(v.type for v in op.outputs)) for op in ops)
+            key = tuple(
+                (op.name, op.bodies, *(v.type for v in op.inputs + op.outputs)) for op in ops
+            )
             if key not in known:
                 known[key] = timer.seconds(_job(loop, task, ops, summed))
             found[task] = known[key]
