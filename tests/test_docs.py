@@ -34,7 +34,7 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsy
 
 @pytest.mark.parametrize("page", manual.PAGES)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", manual.read(page)):
+    for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", manual.read(page)):
         target = (manual.ROOT / page).parent / path if path else manual.ROOT / page
         assert target.exists(), path
         if anchor:

@@ -2,18 +2,17 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Pipeline
-from jaxpipe.ir.program import Op
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.figures import Avoidable, Transfer
 from jaxpipe.report.names import short
 from jaxpipe.report.timing import TimedStep
-from jaxpipe.schedules import simulate
+from jaxpipe.schedules import Costs, simulate
 from jaxpipe.target.links import Links
 from jaxpipe.target.timer import Charge, total
 
@@ -30,7 +29,7 @@ _MOVED = {
 
 @dataclass(frozen=True)
 class Adviser:
-    """Each private method that yields finds one kind of cost, with `share` still in seconds.
+    """Each method that yields finds one kind of cost. It gives seconds in place of a `share`.
 
     Attributes:
       transfers: For the weights that travel, the seconds that they would take if none were hidden.
@@ -66,35 +65,27 @@ class Adviser:
     def _charges(self) -> list[Charge]:
         return [*self.timed.model_charges, *self.timed.optimizer]
 
-    def _where(self, test: Callable[[Charge], object]) -> list[Charge]:
-        return list(filter(test, self._charges))
-
     def _idle_ranks(self) -> Iterator[Avoidable]:
         for loop in self.timed.loops:
             if not (isinstance(loop.op, Pipeline) and (costs := loop.costs)):
                 continue
-            means = {
-                kind: (statistics.fmean(times),) * len(times)
-                for kind in ("forward", "backward", "weight", "whole")
-                if (times := getattr(costs, kind))
-            }
-            even = simulate(loop.op.table, replace(costs, **means))  # type: ignore[arg-type]
-            where = loop.op.tag.where
+            table, where, even = loop.op.table, loop.op.tag.where, _with_equal_chunks(costs)
             yield Avoidable(
-                loop.seconds - even.duration,
+                loop.seconds - simulate(table, even).duration,
                 "ranks wait for the slowest chunk",
                 "Try another cut or another number of chunks, or split the largest layer further.",
                 where,
             )
-            waiting = sum(end - start for start, end in even.waits)
-            rows = [value.shape[0] for value in loop.op.sliced_inputs if value.ndim]
-            ways_out = ["more micro-batches"] * (min(rows, default=1) > 1)
-            ways_out += ["several chunks on each rank"] * (len(costs.forward) == len(even.idle))
+            ways_out = []
+            if all(value.shape[0] > 1 for value in loop.op.sliced_inputs if value.ndim):
+                ways_out.append("more micro-batches")
+            if len(table.placement) == table.ranks:
+                ways_out.append("several chunks on each rank")
             if ways_out:
-                bubble = statistics.fmean(even.idle) - waiting
+                bubble = statistics.fmean(simulate(table, replace(even, tick=0, hand_off=0)).idle)
                 remedy = f"Use {', or '.join(ways_out)}."
                 yield Avoidable(bubble, "the pipeline fills and drains", remedy, where)
-            if loop.op.table.period == 1 and costs.overlaps:
+            if table.period == 1 and costs.overlaps:
                 remedy = 'Under "eager_1f1b" or "interleaved" they travel beside the jobs.'
                 yield Avoidable(loop.waiting, "jobs wait for hand-offs", remedy, where)
 
@@ -105,27 +96,22 @@ class Adviser:
             groups[transfer.reason, self._links.named(transfer.axes)].append(transfer)
         for (reason, axes), group in groups.items():
             weights = [path for transfer in group for path in transfer.weights]
-            remedy = (
-                self._instead_of_gathers(weights, axes)
-                if reason == "sharded"
-                else _MOVED.get(reason)
-            )
+            verb, remedy = "move", _MOVED.get(reason)
+            if reason == "sharded":
+                verb, remedy = "are gathered", self._instead_of_gathers(weights, axes)
             if remedy:
-                verb = "are gathered over" if reason == "sharded" else "move over"
-                exposed = total(self._where(lambda charge: charge.axes == axes))  # noqa: B023
-                seconds = min(2 * sum(map(self.transfers.__getitem__, group)), exposed)
-                yield Avoidable(seconds, f"{short(weights)} {verb} {','.join(axes)}", remedy, "")
+                exposed = total([charge for charge in self._charges if charge.axes == axes])
+                seconds = min(2 * sum(self.transfers[each] for each in group), exposed)
+                what = f"{short(weights)} {verb} over {','.join(axes)}"
+                yield Avoidable(seconds, what, remedy, "")
 
     def _instead_of_gathers(self, weights: Sequence[str], axes: Axes) -> str | None:
         """FSDP that the specs ask for can be avoided only if there is room for whole weights."""
         compilation = self.compilation
         leaves = [i for i, path in self.paths.items() if path in weights]
-        if compilation.options.zero_axis in axes and any(
-            t.reason == "dealt" for t in self.transfers
-        ):
-            return (
-                f"ZeRO gathers a stack in every job if that moves between ranks. {_MOVED['dealt']}"
-            )
+        is_dealt = any(transfer.reason == "dealt" for transfer in self.transfers)
+        if is_dealt and compilation.options.zero_axis in axes:
+            return f"ZeRO gathers a stack in every job if it moves between ranks. {_MOVED['dealt']}"
         asked = [compilation.requested_inputs[i] for i in leaves]
         if not all(layout and set(axes) <= set(layout.sharded) for layout in asked):
             return "Their specs don't ask for that. Pin their layout with in_specs or shard."
@@ -166,11 +152,10 @@ class Adviser:
     def _repeated_work(self) -> Iterator[Avoidable]:
         target, groups = self.compilation.target, defaultdict(list)
         unruled = {op.name for op in self.compilation.unruled}
-        for charge in self._where(
-            lambda x: not x.axes and (x.op.is_expensive or x.op.name in unruled)
-        ):
+        for charge in self._charges:
             layouts = [value.layout for value in (*charge.op.inputs, *charge.op.outputs)]
-            if all(layouts):
+            is_heavy = charge.op.is_expensive or charge.op.name in unruled
+            if is_heavy and all(layouts):
                 used = {target.pipe_axis, *(a for x in layouts if x for a in x.sharded)}
                 groups[self._links.named(tuple(target.sizes.keys() - used))].append(charge)
         for axes, charges in groups.items():
@@ -183,28 +168,21 @@ class Adviser:
 
     def _recomputation(self) -> Iterator[Avoidable]:
         """It could be avoided if the results of the repeated kernels would fit in memory."""
-        needed = 0.0
+        needed = _recomputed_bytes(self.timed.model)
         for loop in self.timed.loops:
-            made = sum(
-                x.runs * _made(x.op) for each in loop.tasks.values() for x in each if x.recomputed
-            )
-            held = (
-                max(loop.timeline.peak_activations) / len(loop.timeline.idle)
-                if loop.timeline
-                else 1
-            )
-            needed = max(needed, made * held)
-        needed += sum(x.runs * _made(x.op) for x in self.timed.model if x.recomputed)
+            made = sum(map(_recomputed_bytes, loop.tasks.values()))  # On all ranks together.
+            peaks = loop.timeline.peak_activations if loop.timeline else (1,)
+            needed = max(needed, made / len(peaks) * max(peaks))
         if self.spare is not None and needed < self.spare:
             yield _avoidable(
-                self._where(lambda charge: charge.recomputed),
+                [charge for charge in self._charges if charge.recomputed],
                 "activations are computed again",
                 "There is room to keep them: turn remat or jax.checkpoint off.",
             )
 
     def _flattening(self) -> Iterator[Avoidable]:
         yield _avoidable(
-            self._where(lambda charge: charge.op.name == "reorder"),
+            [charge for charge in self._charges if charge.op.name == "reorder"],
             "arrays are copied to and from the flattened buffers of unlike ranks",
             "Cut the model so that the ranks have like weights.",
         )
@@ -214,8 +192,23 @@ class Adviser:
         return self.compilation.target.timer.links
 
 
-def _made(op: Op) -> int:
-    return sum(value.nbytes for value in op.outputs)
+def _with_equal_chunks(costs: Costs) -> Costs:
+    def even(times: Sequence[float]) -> tuple[float, ...]:
+        return (statistics.fmean(times),) * len(times)
+
+    backward = even(costs.backward)
+    return replace(
+        costs,
+        forward=even(costs.forward),
+        backward=backward,
+        weight=even(costs.weight),
+        whole=backward,
+    )
+
+
+def _recomputed_bytes(charges: Sequence[Charge]) -> float:
+    repeated = (charge for charge in charges if charge.recomputed)
+    return sum(charge.runs * value.nbytes for charge in repeated for value in charge.op.outputs)
 
 
 def _avoidable(charges: Sequence[Charge], what: str, remedy: str, less: float = 0.0) -> Avoidable:
