@@ -442,3 +442,63 @@ def test_gathered_activations_are_flagged_with_their_line():
     )
     moved = [each for each in plan.avoidable if "over data" in each.what]
     assert f"test_time.py:{fn.__code__.co_firstlineno + 1}" in moved[0].where
+
+
+def plain_descent(params, x):
+    return params - jax.grad(layers_loss)(params, x)
+
+
+def test_a_step_without_a_loop_has_its_flags_too():
+    args = array(4, N, N), array(64, N)
+    fsdp = plan_of(plain_descent, *args, mesh={"data": 8}, in_specs=(P(None, "data"), P("data")))
+    assert [each.what for each in fsdp.avoidable] == ["params are gathered over data"]
+
+    def two_products(w, x):
+        return jnp.tanh(x @ w) @ w.T
+
+    specs = P("model"), P("data", "model")
+    across = plan_of(
+        two_products, array(N, N), array(N, N), mesh={"model": 8, "data": 8}, in_specs=specs
+    )
+    assert "over model cross nodes" in across.avoidable[0].what
+
+
+def test_a_row_parallel_shard_map_counts_all_of_its_devices():
+    fn = jax.shard_map(
+        lambda x, w: lax.psum(x @ w, "model"),
+        in_specs=(P("data", "model"), P("model")),
+        out_specs=P("data"),
+    )
+    assert flops_of(fn, array(N, N), array(N, N), mesh={"data": 2, "model": 4})[1] == near(2 * N**3)
+
+
+def test_recomputation_is_not_flagged_unless_what_it_saves_would_fit():
+    def plan(wrap, memory):
+        def loss_fn(params, x):
+            layer = wrap(lambda x, w: (jax.nn.gelu(x @ w, approximate=True), None))
+            return lax.scan(layer, x, params)[0].astype("float32").mean()
+
+        hardware = dataclasses.replace(ROUND, memory=memory)
+        return plan_of(descend(loss_fn, 1), array(8, N, N), array(16 * N, N), hardware=hardware)
+
+    needed = plan(lambda layer: layer, 1e12).memory.total
+    assert flags(plan(jax.checkpoint, 2 * needed)) and not flags(plan(jax.checkpoint, 0.9 * needed))
+
+
+def test_the_cut_counts_the_gathers_that_zero_makes_of_an_uneven_stack():
+    def loss_fn(params, x):
+        x = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])[0]
+        return jnp.tanh(x @ params["head"]).astype("float32").mean()
+
+    def step(params, momentum, x):
+        grads = jp.value_and_grad(loss_fn, microbatches=32)(params, x)[1]
+        momentum = jax.tree.map(lambda m, g: m + g.astype(m.dtype), momentum, grads)
+        return jax.tree.map(jnp.subtract, params, momentum), momentum
+
+    def layers_on_rank_0(**options):
+        params, mesh = {"layers": array(16, N, N), "head": array(N, 2 * N)}, {"pipe": 2, "data": 16}
+        args = params, params, array(32 * 16 * 2048, N)
+        plan = plan_of(step, *args, mesh=mesh, in_specs=(None, None, P("data")), **options)
+        return len(plan.ranks[0].chunks[0].layers["layers"])
+
+    assert (layers_on_rank_0(), layers_on_rank_0(zero_axis="data")) == (9, 8)

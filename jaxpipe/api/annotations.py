@@ -85,7 +85,7 @@ def as_kernel(fn: Callable[..., Any], *, flops: float = 1.0) -> Callable[..., An
     (True, True)
 
     Args:
-      fn: A function of arrays that computes what the kernel does.
+      fn: Computes what the kernel does. It takes only arrays, so bind options with `partial`.
       flops: The share of its operations that the kernel does, such as 0.5 for causal attention.
 
     Returns:

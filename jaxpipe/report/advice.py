@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxpipe.ir.layout import Axes, ways
-from jaxpipe.ir.loop import Pipeline
+from jaxpipe.ir.loop import Loop, Pipeline
+from jaxpipe.ir.program import Program
+from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.figures import Avoidable, Transfer
 from jaxpipe.report.names import short
@@ -17,6 +19,9 @@ from jaxpipe.target.links import Links
 from jaxpipe.target.timer import Charge, total
 
 _WORTH_FLAGGING = 0.05
+
+_COPIES = 3
+"""A whole weight takes room for itself and its accumulator, and for 16-bit copies of both."""
 
 _MOVED = {
     "dealt": "Cut the stack evenly. With several chunks on a rank, store it as "
@@ -73,7 +78,9 @@ class Adviser:
             yield Avoidable(
                 loop.seconds - simulate(table, even).duration,
                 "ranks wait for the slowest chunk",
-                "Try another cut or another number of chunks, or split the largest layer further.",
+                "Use another number of ranks or chunks, or split the heaviest layer further."
+                if self.compilation.options.cut == "auto"
+                else 'Try cut="auto", or another number of ranks or chunks.',
                 where,
             )
             ways_out = []
@@ -116,9 +123,10 @@ class Adviser:
         if not all(layout and set(axes) <= set(layout.sharded) for layout in asked):
             return "Their specs don't ask for that. Pin their layout with in_specs or shard."
         held = sum(compilation.history["partition"].inputs[i].nbytes for i in leaves)
-        if self.spare is None or 2 * held * (ways(axes, self._links.sizes) - 1) > self.spare:
+        more = _COPIES * held * (ways(axes, self._links.sizes) - 1)
+        if self.spare is None or more > self.spare:
             return None
-        return "They would fit whole. Shard only the optimizer's state, with zero_axis."
+        return "They should fit whole. Shard only the optimizer's state, with zero_axis."
 
     def _gathered_activations(self) -> Iterator[Avoidable]:
         """A gather with its reduce-scatter, as in sequence parallelism, is only an all-reduce."""
@@ -132,19 +140,20 @@ class Adviser:
             )
             yield _avoidable(
                 gathers,
-                f"activations are gathered over {','.join(axes)}",
-                "An op there can't be split that way. Use another layout, or give it a rule.",
+                f"activations or inputs are gathered over {','.join(axes)}",
+                "The op there needs them whole. Split another dimension, or give the op a rule.",
                 less=scatters + weights,
             )
 
     def _slow_links(self) -> Iterator[Avoidable]:
-        """Collectives in jobs belong within a node, where they fit."""
-        links, in_jobs = self._links, [x for loop in self.timed.loops for x in loop.charges]
-        for axes in dict.fromkeys(charge.axes for charge in in_jobs if charge.op.name == "psum"):
-            if axes and links.nodes_spanned(axes) > 1:
+        """The model's own all-reduces, as in tensor parallelism, belong within a node."""
+        links = self._links
+        sums = [charge for charge in self.timed.model_charges if charge.op.name == "psum"]
+        for axes in dict.fromkeys(charge.axes for charge in sums):
+            if links.nodes_spanned(axes) > 1:
                 yield _avoidable(
-                    [charge for charge in in_jobs if charge.axes == axes],
-                    f"every job has collectives over {','.join(axes)} that cross nodes",
+                    [charge for charge in sums if charge.axes == axes],
+                    f"the model's all-reduces over {','.join(axes)} cross nodes",
                     f"Make that the mesh's last axis, with at most {links.hardware.node_size} "
                     "devices.",
                 )
@@ -167,17 +176,16 @@ class Adviser:
             )
 
     def _recomputation(self) -> Iterator[Avoidable]:
-        """It could be avoided if the results of the repeated kernels would fit in memory."""
-        needed = _recomputed_bytes(self.timed.model)
+        """It could be avoided if all that a backward pass reads of it would fit in memory."""
+        needed = _residual_bytes(self.compilation.program)
         for loop in self.timed.loops:
-            made = sum(map(_recomputed_bytes, loop.tasks.values()))  # On all ranks together.
             peaks = loop.timeline.peak_activations if loop.timeline else (1,)
-            needed = max(needed, made / len(peaks) * max(peaks))
+            needed = max(needed, _residual_bytes(loop.op.body) / len(peaks) * max(peaks))
         if self.spare is not None and needed < self.spare:
             yield _avoidable(
-                [charge for charge in self._charges if charge.recomputed],
+                [charge for charge in self._charges if charge.recomputed and not charge.axes],
                 "activations are computed again",
-                "There is room to keep them: turn remat or jax.checkpoint off.",
+                "There should be room to keep them: turn remat or jax.checkpoint off.",
             )
 
     def _flattening(self) -> Iterator[Avoidable]:
@@ -206,9 +214,19 @@ def _with_equal_chunks(costs: Costs) -> Costs:
     )
 
 
-def _recomputed_bytes(charges: Sequence[Charge]) -> float:
-    repeated = (charge for charge in charges if charge.recomputed)
-    return sum(charge.runs * value.nbytes for charge in repeated for value in charge.op.outputs)
+def _residual_bytes(program: Program) -> float:
+    """The bytes that the rematerialized ops of `program` make for other ops, outside any `Loop`."""
+    found = 0.0
+    for op in program.ops:
+        if isinstance(op, Loop) or declared_kernel(op.tag.scope):
+            continue
+        if not op.tag.rematerialized:
+            found += op.trips * sum(map(_residual_bytes, op.bodies))
+            continue
+        for value in op.outputs:
+            if not all(reader.tag.rematerialized for reader in program.consumers[value]):
+                found += value.nbytes
+    return found
 
 
 def _avoidable(charges: Sequence[Charge], what: str, remedy: str, less: float = 0.0) -> Avoidable:

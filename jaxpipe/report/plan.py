@@ -132,7 +132,9 @@ def make_plan(compilation: Compilation) -> Plan:
     target, program = compilation.target, compilation.program
     readings = find_readings(compilation.history["cut"])
     weights = {leaf for chunks in readings for reading in chunks for leaf in reading.leaves}
-    paths = weight_paths(compilation, weights)
+    # Without a loop or ranks, the weights are known only by being fed back.
+    fed_back = compilation.successors.values() if not (readings or target.pipe_axis) else ()
+    paths = weight_paths(compilation, {*weights, *fed_back})
     messenger = Messenger(target.timer.links, target.pipe_axis)
     with under_mesh(None):
         collectives = find_collectives(program, target.ranks, messenger)

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import jax
-
 from jaxpipe.ir import compat
-from jaxpipe.ir.layout import Sizes, ways
+from jaxpipe.ir.layout import Sizes, entry_axes, ways
 from jaxpipe.ir.ops import Cond, ShardMap, While
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.scopes import declared_kernel
@@ -30,14 +28,15 @@ def model_flops(program: Program, sizes: Sizes, in_kernel: bool = False) -> floa
 def _parts(op: Op, sizes: Sizes) -> int:
     """On how many devices the body of a `shard_map` does different work.
 
-    The operands don't tell: in a gradient, JAX gives each device a copy of every residual.
+    In a gradient, JAX stacks a copy of each residual for every device, whether or not they differ.
+    So an operand whose first dimension has all axes counts only if no other is split.
     """
     if not isinstance(op, ShardMap):
         return 1
-    named = [set(jax.tree.leaves(list(compat.spec_entries(spec)))) for spec in op.in_specs]
+    specs = [list(map(entry_axes, compat.spec_entries(spec))) for spec in op.in_specs]
     everywhere = set(op.params["newly_manual_axes"])
-    proper = [axes for axes in named if axes != everywhere]
-    return ways(set().union(*(proper if any(proper) else named)), sizes)
+    others = [dims for dims in specs if any(dims) and set(dims[0]) != everywhere]
+    return ways({axis for dims in others or specs for axes in dims for axis in axes}, sizes)
 
 
 def find_assumptions(program: Program) -> tuple[Assumption, ...]:

@@ -38,14 +38,12 @@ class Charge(NamedTuple):
       op: The kernel's product, or else its last op.
       axes: Those of a collective. A kernel has none.
       recomputed: Whether it repeats a checkpointed part of the forward pass.
-      runs: How often the scans around it run it.
     """
 
     op: Op
     seconds: float
     axes: Axes = ()
     recomputed: bool = False
-    runs: int = 1
 
 
 def total(charges: Sequence[Charge]) -> float:
@@ -115,7 +113,6 @@ class Timer:
                     x.seconds * op.trips,
                     x.axes,
                     recomputed or x.recomputed,
-                    x.runs * op.trips,
                 )
                 for x in inner
             ]

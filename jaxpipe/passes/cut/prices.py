@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from jaxpipe.ir.invariants import invariant
+from jaxpipe.ir.layout import ways
 from jaxpipe.ir.loop import TracedLoop
 from jaxpipe.ir.ops import CustomDerivative
 from jaxpipe.ir.program import Op, Program, Tag, Value
@@ -28,10 +29,17 @@ class Prices:
         return self._seconds[op]
 
     def moving(self, stacks: Iterable[Value]) -> float:
-        """The time to deal `stacks` out to the ranks, and to bring their gradients back."""
-        axes = (self._target.pipe_axis,) if self._target.pipe_axis else ()
-        nbytes = sum(map(self._rough.nbytes, stacks)) / self._target.ranks
-        return 2 * self._target.timer.links.seconds("all_to_all", axes, nbytes)
+        """The time to deal `stacks` out to the ranks, and to bring their gradients back.
+
+        ZeRO leaves a stack that is dealt out split, so each forward and backward job gathers it.
+        """
+        target, links = self._target, self._target.timer.links
+        nbytes = sum(map(self._rough.nbytes, stacks)) / target.ranks
+        pipe, zero = (
+            links.named((x or "",)) for x in (target.pipe_axis, self._compilation.options.zero_axis)
+        )
+        gather = links.seconds("all_gather", zero, nbytes / ways(zero, target.sizes))
+        return 2 * (links.seconds("all_to_all", pipe, nbytes) + self._loop.microbatches * gather)
 
     @cached_property
     def _rough(self) -> Rough:
