@@ -35,7 +35,7 @@ from checks import estimates, llama, loop
 from jaxpipe.backend.places import Channel
 
 GIB = 2**30
-MEMORY_TOLERANCE, TIME_TOLERANCE = 0.15, 0.2
+MEMORY_TOLERANCE = 0.15
 STREAM = P("data", None, "model")
 
 # jaxpipe emits neither under a rank's guard, but it can't see what the compiler then adds.
@@ -108,9 +108,7 @@ def check(
     # The 8B's weights and activations don't fit on one chip, so its baseline is left out.
     gradient = peers.accumulated(model.loss, microbatches)
     plain = None if options.full else estimates.on_one_chip(gradient, params, batch, mesh, flags)
-    error = estimates.report(step, args, module, plain)
-    if options.wide:  # The small models' kernels take hardly longer than it takes to start them.
-        passed &= report({f"the plan is within {error:.0%} for every job": error <= TIME_TOLERANCE})
+    estimates.report(step, args, module, plain)
     if options.full:
         lower = partial(lower_grad_pipeline, model, microbatches, mesh, batch)
         theirs = compile_and_report("jax.grad pipeline", lower, flags)

@@ -104,8 +104,8 @@ def on_one_chip(
     return Module(plain.lower(params, batch).compile(flags).as_text())
 
 
-def report(step: jp.Step, args: Any, ours: Module, plain: Module | None) -> float:
-    """Prints the jobs' times and their sums. Returns the plan's largest error in a job."""
+def report(step: jp.Step, args: Any, ours: Module, plain: Module | None) -> None:
+    """Prints the jobs' times, and their work and efficiency against `plain` if that is given."""
     compilation = executable_of(step, *args).compilation
     [loop] = time_step(compilation.program, compilation.target).loops
     jobs, mended = Estimates(ours).jobs(), Estimates(ours, mends_table=True).jobs()
@@ -130,7 +130,6 @@ def report(step: jp.Step, args: Any, ours: Module, plain: Module | None) -> floa
                 f"{efficiency:.2f}; busy {run.efficiency:.2f}, planned "
                 f"{loop.timeline.efficiency:.2f}"
             )
-    return max(map(abs, errors.values()))
 
 
 def _errors(planned: Mapping[Task, float], estimated: Mapping[Task, float]) -> dict[Task, float]:

@@ -4,32 +4,16 @@ Time and peak memory both follow from that. Counting every op by itself would ov
 several times.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from jaxpipe.ir.ops import Barrier, Collective, Constant, Scan
+from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import free_values
-from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.ir.traits import Trait
 from jaxpipe.target.platform import Platform
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Declared(Op):
-    """Stands for the ops of one call of `as_kernel`, or of its backward pass.
-
-    Attributes:
-      scale: The share of the `members`' operations that the real kernel does.
-    """
-
-    name: str = "as_kernel"
-    members: tuple[Op, ...]
-    scale: float
+from jaxpipe.target.prepare import as_compiled
 
 
 class Kernel(NamedTuple):
@@ -70,7 +54,8 @@ class Fusion:
     """
 
     def __init__(self, program: Program, platform: Platform) -> None:
-        self.program, self._platform = _with_declared_kernels(program), platform
+        self.program = as_compiled(program)
+        self._platform = platform
         self.fused: set[Value] = set()
         self._roots: dict[Op, frozenset[Op]] = {}  # The kernels that each op runs in.
         self._with_product: set[Op] = set()
@@ -91,7 +76,8 @@ class Fusion:
         if op.has(Trait.PRODUCT):
             [root, *others] = roots
             is_free = not others and root not in self._with_product and root.name != "store"
-            return platform.fuses_products and is_free and self._takes(root, op)
+            folds = platform.weighs_fusions and root.name == "transpose"
+            return (platform.fuses_products or folds) and is_free and self._takes(root, op)
         if isinstance(op, Barrier) or not (op.has(Trait.FUSIBLE) or is_alias(op)):
             return False
         if not all(self._takes(root, op) for root in roots):
@@ -100,7 +86,11 @@ class Fusion:
             return readers == 1 or not op.has(Trait.TRANSCENDENTAL)
         # Each kernel would read the operands, in place of a result that is written only once.
         written = sum(value.nbytes for value in op.outputs)
-        read = written if op.has(Trait.SLICES) else sum(map(self._bytes_behind, op.inputs))
+        read = (
+            written
+            if op.has(Trait.SLICES)
+            else sum(self._bytes_behind.get(v, v.nbytes) for v in op.inputs)
+        )
         return len(roots) * read <= read + written * (1 + len(roots))
 
     def _takes(self, root: Op, op: Op) -> bool:
@@ -109,11 +99,15 @@ class Fusion:
             return self._platform.fuses_products or only_indexes
         return root.has(Trait.FUSES_OPERANDS) and not is_alias(root)
 
-    def _bytes_behind(self, value: Value) -> int:
-        """The size of `value`, or of what it is a broadcast of."""
-        while (op := self.program.producers.get(value)) and op.has(Trait.VIEW):
-            value = op.inputs[0]
-        return value.nbytes
+    @cached_property
+    def _bytes_behind(self) -> dict[Value, int]:
+        """For what fusible ops make, its size, or that of its operands if they are smaller."""
+        found: dict[Value, int] = {}
+        for op in self.program.ops:
+            if op.has(Trait.FUSIBLE):
+                read = sum(found.get(value, value.nbytes) for value in op.inputs)
+                found.update((value, min(value.nbytes, read)) for value in op.outputs)
+        return found
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -134,57 +128,3 @@ class Fusion:
                     more = value.nbytes if most is None else most
                     reads[value] = min(value.nbytes, reads.get(value, 0) + more)
         return reads
-
-
-def _with_declared_kernels(program: Program, masks: Collection[Value] = ()) -> Program:
-    """`program` with one op for each run of ops that `as_kernel` wrapped.
-
-    JAX moves what a kernel makes of nothing, such as a causal mask, out of a scan around it. The
-    real kernel would never store those `masks`, so they become constants that no kernel reads.
-    """
-
-    def key(op: Op) -> object:
-        is_member = not isinstance(op, Collective | Declared)
-        return is_member and (k := declared_kernel(op.tag.scope)) and (k, op.tag.role, op.tag.chunk)
-
-    if not masks and not any(map(key, program.ops)):
-        return program
-    # Passes put constants wherever is handy, which must not split a kernel in two.
-    ops: list[Op] = [op for op in program.ops if isinstance(op, Constant)]
-    masks, constants = set(masks), {op.outputs[0] for op in ops}
-    others = (op for op in program.ops if not isinstance(op, Constant))
-    for is_kernel, group in itertools.groupby(others, key):
-        if not is_kernel:
-            ops += (_without_masks(op, masks) if isinstance(op, Scan) else op for op in group)
-            continue
-        kernel = _declared(tuple(group), program, masks)
-        if constants.issuperset(kernel.inputs) and not any(x.is_expensive for x in kernel.members):
-            masks.update(kernel.outputs)
-            ops += (Constant((), (value,), kernel.tag, value=None) for value in kernel.outputs)
-        else:
-            ops.append(kernel)
-    return program.with_ops(ops)
-
-
-def _declared(members: tuple[Op, ...], program: Program, masks: Collection[Value]) -> Declared:
-    own, tag = set(members), members[-1].tag
-    results = tuple(
-        value
-        for op in members
-        for value in op.outputs
-        if value in program.outputs or not own.issuperset(program.consumers[value])
-    )
-    kernel = declared_kernel(tag.scope)
-    assert kernel is not None
-    inputs = tuple(value for value in free_values(members) if value not in masks)
-    return Declared(inputs, results, tag, members=members, scale=kernel.scale)
-
-
-def _without_masks(scan: Scan, masks: Collection[Value]) -> Scan:
-    inner = tuple(
-        x for x, outer in zip(scan.body.inputs, scan.inputs, strict=True) if outer in masks
-    )
-    if not inner:
-        return scan
-    body = scan.body.once((_without_masks, inner), lambda: _with_declared_kernels(scan.body, inner))
-    return replace(scan, bodies=(body,))

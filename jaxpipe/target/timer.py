@@ -19,9 +19,10 @@ from jaxpipe.ir.ops import Collective, Cond, Constant, Scan
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.hardware import Hardware
-from jaxpipe.target.kernels import Declared, Fusion, Kernel, is_alias
+from jaxpipe.target.kernels import Fusion, Kernel, is_alias
 from jaxpipe.target.links import SENT, Links
 from jaxpipe.target.platform import Platform
+from jaxpipe.target.prepare import Declared
 from jaxpipe.target.work import work_of
 
 _PASSES = {lax.Precision.HIGH: 3, lax.Precision.HIGHEST: 6}
