@@ -65,9 +65,12 @@ def main() -> None:
     mesh = cluster.mesh()
     flags = estimates.FLAGS[options.platform] | ({} if options.no_flags else cluster.flags)
     print(f"{mesh.size} x {cluster.chip}, {dict(mesh.shape)}, jax {jax.__version__}")
-    passed = report({"the search finds the copies in a badly guarded loop": finds_bad_copies(mesh)})
-    if options.platform == "tpu" and not options.wide:
-        passed &= report(finds_bad_collectives(mesh))
+    small = clusters.SMALL[options.platform].mesh()  # The controls' shapes are made for this one.
+    passed = report(
+        {"the search finds the copies in a badly guarded loop": finds_bad_copies(small)}
+    )
+    if options.platform == "tpu":
+        passed &= report(finds_bad_collectives(small))
     for model in models:
         remat, stacked = model.remat and not options.no_remat, model.stacked or options.stacked
         model = replace(model, remat=remat, stacked=stacked)
@@ -102,7 +105,7 @@ def check(
     }
     module = Module(ours.as_text())
     passed = report(fits | inspect(module, stashes_and_accumulators(step, args)))
-    if options.platform == "tpu" and not options.wide:
+    if options.platform == "tpu" and not options.wide:  # Its jobs have no collectives.
         passed &= report(inspect_guards(module))
 
     # The 8B's weights and activations don't fit on one chip, so its baseline is left out.
