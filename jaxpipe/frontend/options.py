@@ -69,7 +69,8 @@ class Options:
                 f"zero_axis={self.zero_axis!r} must be an axis of the mesh other than the pipe "
                 f"axis. Those are {others}."
             )
-        _ = self.target  # This refuses an unknown name of hardware.
+        if not isinstance(self.hardware, Hardware | None):
+            Hardware.named(self.hardware)  # This refuses an unknown name.
         _check_cut(self.cut, len(self.placement) if self.has_pipe_axis else None)
 
     @cached_property

@@ -49,7 +49,7 @@ class Fusion:
     """The kernels of a program on a platform.
 
     Attributes:
-      program: The program, with a `Declared` op for each kernel that the user declared.
+      program: The program, after the rewrites of `as_compiled`.
       fused: The values that are computed within the kernels that read them, and never stored.
     """
 
@@ -86,11 +86,8 @@ class Fusion:
             return readers == 1 or not op.has(Trait.TRANSCENDENTAL)
         # Each kernel would read the operands, in place of a result that is written only once.
         written = sum(value.nbytes for value in op.outputs)
-        read = (
-            written
-            if op.has(Trait.SLICES)
-            else sum(self._bytes_behind.get(v, v.nbytes) for v in op.inputs)
-        )
+        operands = sum(self._bytes_behind.get(value, value.nbytes) for value in op.inputs)
+        read = written if op.has(Trait.SLICES) else operands
         return len(roots) * read <= read + written * (1 + len(roots))
 
     def _takes(self, root: Op, op: Op) -> bool:

@@ -49,9 +49,8 @@ def measure_figures(mesh: Mesh, torus_dims: int) -> dict[str, Any]:
             figures["link_latency"], rate = clock.link("near", entries // 4)
             figures["link_bandwidth"] = rate / links_used(near, torus_dims, pairwise=False)
         if across > 1:
-            figures["network_latency"], figures["network_bandwidth"] = clock.link(
-                "node", entries // 4
-            )
+            latency, rate = clock.link("node", entries // 4)
+            figures |= {"network_latency": latency, "network_bandwidth": rate}
     return figures | ({"node_size": near} if across > 1 or is_cpu else {})
 
 

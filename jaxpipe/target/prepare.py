@@ -25,6 +25,7 @@ class Declared(Op):
 
 
 def as_compiled(program: Program) -> Program:
+    """`program` with a `Declared` op for each declared kernel, and broadcasts in its scans."""
     return _with_broadcasts_in_scans(_with_declared_kernels(program))
 
 

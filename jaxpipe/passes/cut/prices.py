@@ -35,9 +35,8 @@ class Prices:
         """
         target, links = self._target, self._target.timer.links
         nbytes = sum(map(self._rough.nbytes, stacks)) / target.ranks
-        pipe, zero = (
-            links.named((x or "",)) for x in (target.pipe_axis, self._compilation.options.zero_axis)
-        )
+        zero_axis = self._compilation.options.zero_axis
+        pipe, zero = ((axis,) if axis else () for axis in (target.pipe_axis, zero_axis))
         gather = links.seconds("all_gather", zero, nbytes / ways(zero, target.sizes))
         return 2 * (links.seconds("all_to_all", pipe, nbytes) + self._loop.microbatches * gather)
 
