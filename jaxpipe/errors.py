@@ -1,6 +1,8 @@
 """What jaxpipe raises and warns with."""
 
 import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 class JaxpipeError(Exception):
@@ -28,3 +30,9 @@ def located(message: str, where: str) -> str:
 def warn(message: str, where: str = "") -> None:
     """Issues a `JaxpipeWarning` that names the user's line, `where`."""
     warnings.warn(located(message, where), JaxpipeWarning, stacklevel=2)
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A question that names the one of `known` nearest to `word`, after a space, or else ""."""
+    closest = get_close_matches(str(word).lower(), known, n=1)
+    return f" Did you mean {closest[0]!r}?" if closest else ""

@@ -41,7 +41,7 @@ _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _IDENTITIES = frozenset({"stage", "copy", "copy_p", primitives.retype_p.name})
 _LAYOUT_CASTS = frozenset({"mesh_cast", "pvary"})
 _DTYPE_CASTS = frozenset({"to_edtype", "from_edtype"})
-_ONLY_FOR_DERIVATIVES = frozenset({"stop_gradient", "name"})
+ONLY_FOR_DERIVATIVES = frozenset({"stop_gradient", "name"})
 _CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
 
 
@@ -126,7 +126,7 @@ class _Importer:
     def equation(self, eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> Sequence[Value]:
         """Appends what `eqn` becomes to `ops`: nothing, the ops that it calls, or one op."""
         name, params = eqn.primitive.name, eqn.params
-        if name in _IDENTITIES or (self.final and name in _ONLY_FOR_DERIVATIVES):
+        if name in _IDENTITIES or (self.final and name in ONLY_FOR_DERIVATIVES):
             return args
         if name in _LAYOUT_CASTS and not self.keep_layouts:
             return args

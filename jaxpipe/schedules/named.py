@@ -8,10 +8,9 @@ papers, are in `round_robin` and `v_shape`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import partial
 
-from jaxpipe.errors import JaxpipeError
+from jaxpipe.errors import JaxpipeError, did_you_mean
 from jaxpipe.schedules import round_robin, v_shape
 from jaxpipe.schedules.greedy import Constraints, fill
 from jaxpipe.schedules.jobs import Orders, check_counts, check_size
@@ -162,8 +161,7 @@ def choose(
 
 def _look_up(name: str) -> _Definition:
     if name not in NAMES:
-        closest = get_close_matches(str(name).lower(), ("auto", *NAMES), n=1)
-        guess = f" Did you mean {closest[0]!r}?" if closest else ""
+        guess = did_you_mean(name, ("auto", *NAMES))
         raise JaxpipeError(
             f"There is no schedule named {name!r}.{guess}\n"
             f"Use 'auto', a jaxpipe.Schedule, or one of {', '.join(NAMES)}."

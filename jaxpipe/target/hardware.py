@@ -5,12 +5,11 @@ import math
 import numbers
 import re
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxpipe.errors import JaxpipeError
+from jaxpipe.errors import JaxpipeError, did_you_mean
 from jaxpipe.schedules.jobs import is_index
 from jaxpipe.target.measure import measure_figures
 
@@ -106,14 +105,14 @@ class Hardware:
           A `Hardware`.
         """
         if not isinstance(name, str) or name.lower() not in _NAMED:
-            guess = "".join(f" Did you mean {x!r}?" for x in _closest(name, _NAMED))
+            guess = did_you_mean(name, _NAMED)
             raise JaxpipeError(
                 f"There is no hardware named {name!r}.{guess} Use one of {', '.join(_NAMED)}, or "
                 "a Hardware: Hardware.measure(mesh) makes one for any devices."
             )
         figures = [each.name for each in dataclasses.fields(Hardware)]
         for unknown in sorted(changes.keys() - figures):
-            guess = "".join(f" Did you mean {x!r}?" for x in _closest(unknown, figures))
+            guess = did_you_mean(unknown, figures)
             raise JaxpipeError(
                 f"Hardware has no figure {unknown!r}.{guess} It has {', '.join(figures)}."
             )
@@ -155,10 +154,6 @@ class Hardware:
     def peak(self) -> float:
         """The rate that utilization is a share of. Only a CPU is faster in float32."""
         return self.flops * max(1.0, self.float32_speed)
-
-
-def _closest(word: object, known: Any) -> list[str]:
-    return get_close_matches(str(word).lower(), list(known), n=1)
 
 
 def _complaint(name: str, figure: Any) -> str:

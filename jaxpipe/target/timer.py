@@ -100,27 +100,21 @@ class Timer:
             seconds = self.links.seconds(op.name, axes, nbytes, self.links.devices(op))
             return [Charge(op, seconds, axes, recomputed)] if axes else []
         if op.bodies:
-            if isinstance(op, Scan):
-                key = self, op.consts, op.carries
-                each = [op.body.once(key, lambda: self.charges(one_step(op)))]
-            else:
-                each = list(map(self.charges, op.bodies))
-            inner = (
-                max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
-            )
             return [
-                Charge(
-                    x.op,
-                    x.seconds * op.trips,
-                    x.axes,
-                    recomputed or x.recomputed,
-                )
-                for x in inner
+                Charge(x.op, x.seconds * op.trips, x.axes, recomputed or x.recomputed)
+                for x in self._inside(op)
             ]
         stated = work_of(op).nbytes if len(kernel.ops) == 1 else None
         arithmetic = sum(map(self._arithmetic, kernel.ops))
         seconds = max(arithmetic, self.memory_seconds(stated or kernel.nbytes))
         return [Charge(op, seconds + self.hardware.kernel_latency, (), recomputed)]
+
+    def _inside(self, op: Op) -> list[Charge]:
+        """The charges of one trip through the bodies of `op`."""
+        if isinstance(op, Scan):
+            return op.body.once((self, op.consts, op.carries), lambda: self.charges(one_step(op)))
+        each = map(self.charges, op.bodies)
+        return max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
 
     def _arithmetic(self, op: Op) -> float:
         if isinstance(op, Declared):

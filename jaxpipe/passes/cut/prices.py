@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from jaxpipe.ir.invariants import invariant
+from jaxpipe.ir.jaxprs import ONLY_FOR_DERIVATIVES
 from jaxpipe.ir.layout import ways
 from jaxpipe.ir.loop import TracedLoop
 from jaxpipe.ir.ops import CustomDerivative
@@ -80,7 +81,7 @@ class Prices:
         """
 
         def rule(builder: Builder, op: Op) -> Sequence[Value]:
-            if op.name in ("stop_gradient", "name"):
+            if op.name in ONLY_FOR_DERIVATIVES:
                 return op.inputs
             tag, bodies = replace(op.tag), tuple(map(self._plain, op.bodies))
             self._origins[id(tag)] = tag, originals[op.outputs] if op.outputs else op
