@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxpipe as jp
 
 MEGATRON = jp.rules(
     {r"/(q|k|v|up|head)$": jax.P(None, "model"), r"/(out|down|embed)$": jax.P("model")}
 )
+
+
+def flax_nnx():
+    """NNX imports JAX's private modules, so a new JAX can break it. The oldest still tests it."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def normal(seed, *shape, scale=1.0):

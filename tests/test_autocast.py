@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import flax_nnx
 from jax import lax
 from jax.extend import core
 from jax.sharding import AxisType, NamedSharding
@@ -429,8 +430,7 @@ def test_linen_layers():
 
 
 def test_nnx_layers():
-    from flax import nnx
-
+    nnx = flax_nnx()
     model = random_weights(
         lambda: nnx.MultiHeadAttention(2, 8, use_bias=False, decode=False, rngs=nnx.Rngs(0))
     )

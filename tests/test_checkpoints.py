@@ -17,9 +17,8 @@ import orbax.checkpoint as ocp
 import pytest
 from damage import flip_a_bit
 from etils import epath
-from flax import nnx
 from flax.training.train_state import TrainState
-from helpers import assert_close, mlp, mlp_loss, normal, rank_of, regression, train_step
+from helpers import assert_close, flax_nnx, mlp, mlp_loss, normal, rank_of, regression, train_step
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -52,10 +51,8 @@ def test_saved_on_four_ranks_and_resumed_on_two_and_on_one():
 
 
 def every_kind(seed):
-    linear = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
     return {
         "train": TrainState.create(apply_fn=None, params={"w": jnp.full(2, seed)}, tx=ADAM),
-        "nnx": nnx.state(linear),
         "keys": jp.reshard(jax.random.split(jax.random.key(seed, impl="rbg"), 4), MESH),
         "key": jax.random.key(seed),
         "half": jp.reshard(normal(seed, 4, 2).astype(jnp.bfloat16), MESH),
@@ -66,9 +63,14 @@ def every_kind(seed):
     }
 
 
-def test_every_kind_of_leaf_comes_back_as_it_was():
-    tree = every_kind(1)
-    like = every_kind(2)
+def nnx_state(seed):
+    nnx = flax_nnx()
+    return nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)))
+
+
+@pytest.mark.parametrize("make", [every_kind, nnx_state])
+def test_every_kind_of_leaf_comes_back_as_it_was(make):
+    tree, like = make(1), make(2)
     with jax.set_mesh(MESH):
         jp.save("all", tree)
         restored = jp.restore("all", like)

@@ -12,6 +12,7 @@ import manual
 import numpy as np
 import optax
 import pytest
+from helpers import flax_nnx
 
 import jaxpipe as jp
 from jaxpipe.sharding.rules import RULES
@@ -23,6 +24,8 @@ SCRIPTS = [p for p in manual.PAGES if manual.blocks(p, "python") and p != "docs/
 @pytest.mark.slow
 @pytest.mark.parametrize("page", SCRIPTS)
 def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    if any("nnx" in block for block in manual.blocks(page, "python")):
+        flax_nnx()
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(manual.ROOT / "examples")
     manual.run(page)

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from helpers import assert_close, check, normal
+from helpers import assert_close, check, flax_nnx, normal
 from jax import lax
 from jax.sharding import AxisType, auto_axes, explicit_axes, reshard
 from jax.sharding import PartitionSpec as P
@@ -178,6 +177,7 @@ def test_a_shard_map_that_leaves_a_sum_unreduced_is_refused():
 
 
 def linear(names, **metadata):
+    nnx = flax_nnx()
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), names, **metadata)
     return (nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(0)),)
 
@@ -194,7 +194,7 @@ def linear(names, **metadata):
 def test_init_builds_a_partitioned_nnx_model(make, ambient_rules, axis_type):
     mesh, x = jax.make_mesh((4,), ("model",), (axis_type,)), normal(0, 8, 8)
     step = jp.parallelize(mesh)(lambda model, x: model(x))
-    with jax.set_mesh(mesh), nnx.logical_axis_rules(ambient_rules):
+    with jax.set_mesh(mesh), flax_nnx().logical_axis_rules(ambient_rules):
         [model], [want] = step.init(make, x), jax.jit(make)()
         assert model.kernel.get_value().sharding.spec == P(None, "model")
         assert_close(step(model, x), x @ np.asarray(want.kernel.get_value()))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import dense, mlp, mlp_loss, normal, regression
+from helpers import dense, flax_nnx, mlp, mlp_loss, normal, regression
 from jax import lax
 from jax.experimental import io_callback
 
@@ -132,7 +132,7 @@ def test_the_decorator_without_a_mesh():
 
 
 def test_a_change_in_place_that_isnt_returned():
-    from flax import nnx
+    nnx = flax_nnx()
 
     def fn(model, x):
         return model(x).sum()

@@ -103,7 +103,7 @@ def checkify_errors() -> Any:
     binder = frame.f_back.f_back
     if binder.f_code.co_name != "default_checkify_rule":
         return None
-    return binder.f_locals["enabled_errors"]
+    return binder.f_back.f_locals["enabled_errors"]  # The rule itself deletes its copy.
 
 
 def spec_entries(spec: Any) -> Sequence[Any]:
