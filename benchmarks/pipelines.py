@@ -34,6 +34,8 @@ SCHEDULES = {
 }
 ALONE = PLAIN, ONE_RANK, TORCH_PLAIN
 """These run on the first process, while the other sleeps."""
+LEADS = {"transformer": 1.16, "gpt": 1.12}
+"""The speed that "auto" is to reach on each model, against the faster `jax.grad` pipeline."""
 
 
 def run(options: Namespace) -> Iterator[Table]:
@@ -87,7 +89,7 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
         notes.append(f"PyTorch's schedules in a trial, in ms: {field[TORCH].trial}.")
     if options.jobs:
         notes += [f"{name}: {_job_times(each)}" for name, each in costs.items()]
-    targets = list(_targets(rows, seconds, plans)) if model_name == "transformer" else []
+    targets = list(_targets(model_name, rows, seconds, plans)) if microbatches == 8 else []
     details = {"model": model_name, "microbatches": microbatches}
     return Table(
         f"Pipelines: {model_name}, {microbatches} micro-batches, {RANKS} ranks",
@@ -147,7 +149,10 @@ def _job_times(costs: schedules.Costs) -> str:
 
 
 def _targets(
-    rows: Mapping[str, Any], seconds: Mapping[str, np.ndarray], plans: Mapping[str, Any]
+    model_name: str,
+    rows: Mapping[str, Any],
+    seconds: Mapping[str, np.ndarray],
+    plans: Mapping[str, Any],
 ) -> Iterator[Target]:
     """The targets are set for 8 micro-batches. Those whose contenders didn't run are left out."""
 
@@ -157,7 +162,11 @@ def _targets(
     def ran(*names: str) -> bool:
         return set(names) <= set(rows)
 
-    if any(plan.table.microbatches != 8 for plan in plans.values()):
+    if model_name in LEADS and ran(AUTO, GRAD, GRAD_REMAT):
+        speed = Spread.of(fastest(GRAD, GRAD_REMAT) / seconds[AUTO])
+        label = "auto, speed against the faster jax.grad"
+        yield Target(label, speed, "at least", LEADS[model_name])
+    if model_name != "transformer":
         return
     if ran("interleaved", GRAD):
         speed = Spread.of(seconds[GRAD] / seconds["interleaved"])
@@ -175,9 +184,6 @@ def _targets(
     if not ran(AUTO):
         return
     yield Target("auto, efficiency", rows[AUTO]["efficiency"], "at least", 0.92)
-    if ran(GRAD, GRAD_REMAT):
-        speed = Spread.of(fastest(GRAD, GRAD_REMAT) / seconds[AUTO])
-        yield Target("auto, speed against the faster jax.grad", speed, "at least", 1.16)
     if ran(TORCH):
         speed = Spread.of(seconds[TORCH] / seconds[AUTO])
         yield Target("auto, speed against PyTorch's best", speed, "at least", 1.15)
