@@ -83,6 +83,8 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
         f"Medians of {options.rounds} paired rounds, with quartiles. Efficiency is the same",
         "framework's time on one device, over this time and the number of ranks.",
     ]
+    if plans and ONE_RANK in field:
+        notes.append("Own efficiency starts from jaxpipe's time on one rank, not from jax.jit's.")
     if AUTO in field:
         notes.append(f'"auto" chose {plans[AUTO].table.name}.')
     if TORCH in field:
@@ -129,6 +131,8 @@ def _row(name: str, entrant: Any, seconds: Mapping[str, np.ndarray]) -> dict[str
     row = {"contender": name, "ms": 1e3 * float(np.median(seconds[name]))}
     if name != TORCH or TORCH_PLAIN in seconds:
         row["efficiency"] = Spread.of(_efficiency(name, seconds))
+    if name in SCHEDULES and ONE_RANK in seconds:
+        row["own efficiency"] = Spread.of(seconds[ONE_RANK] / seconds[name] / RANKS)
     if isinstance(entrant, contenders.Contender):
         row["temp MiB"] = entrant.temporary_bytes / MIB
     return row
