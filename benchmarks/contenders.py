@@ -95,11 +95,23 @@ def grad_pipeline(model: Transformer, microbatches: int, mesh: Mesh, remat: bool
 
     step = train_step(jax.value_and_grad(peers.scan_pipeline(model, mesh, microbatches, remat)))
     state = initial_state(arrange(model.init()))
-    specs = jax.tree.map(lambda leaf: P("pipe") if leaf.ndim else P(), state)
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (*specs, P()))
+    shardings = *_split_over(mesh, state), NamedSharding(mesh, P())
     contender = jitted(step, (*state, model.batch(microbatches)), shardings)
     contender.arrange = arrange
     return contender
+
+
+def fsdp(model: Transformer, microbatches: int, mesh: Mesh, accumulate: bool) -> Contender:
+    """Each device takes its share of the micro-batches, one at a time or all at once."""
+    in_turn = peers.accumulated(model.loss, microbatches // mesh.size)
+    local = in_turn if accumulate else jax.value_and_grad(model.loss)
+    args = *initial_state(model.init()), model.batch(microbatches)
+    return jitted(train_step(peers.fully_sharded(local, mesh)), args, _split_over(mesh, args))
+
+
+def _split_over(mesh: Mesh, tree: Any) -> Any:
+    """Shardings that split every leaf but the scalars on axis 0."""
+    return jax.tree.map(lambda leaf: NamedSharding(mesh, P("pipe") if leaf.ndim else P()), tree)
 
 
 def jitted(step: Any, args: Any, shardings: Any) -> Contender:

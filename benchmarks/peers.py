@@ -1,11 +1,11 @@
-"""What JAX users write without jaxpipe: gradient accumulation, and a pipeline under `jax.grad`."""
+"""What JAX users write without jaxpipe: gradient accumulation, FSDP, and a `jax.grad` pipeline."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.models import run_layers, stack
@@ -24,6 +24,22 @@ def accumulated(loss_fn: Any, microbatches: int) -> Any:
         return jax.tree.map(lambda x: x / microbatches, total)
 
     return value_and_grad
+
+
+def fully_sharded(value_and_grad: Any, mesh: Mesh) -> Any:
+    """FSDP by XLA's partitioner: each device runs `value_and_grad` on its own rows of the batch.
+
+    Weights are gathered once and gradients are reduced once, however many micro-batches there are.
+    That sends the fewest bytes, and holds a whole copy of both during the step.
+    """
+
+    def sharded(params: Any, batch: Any) -> Any:
+        params = lax.with_sharding_constraint(params, NamedSharding(mesh, P()))
+        each = jax.vmap(value_and_grad, (None, 0))(params, _split(batch, mesh.size))
+        each = lax.with_sharding_constraint(each, NamedSharding(mesh, P(mesh.axis_names)))
+        return jax.tree.map(lambda x: x.mean(0), each)
+
+    return sharded
 
 
 def by_rank(params: dict[str, Any], ranks: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Whole train steps on two ranks: every schedule, beside one device and the other pipelines."""
+"""Whole train steps on two ranks: every schedule, beside one device, FSDP and other pipelines."""
 
 import importlib.util
 import re
@@ -24,6 +24,7 @@ PLAIN, ONE_RANK = "jax.jit, one device", "jaxpipe, one rank"
 BOTH = "jax.jit, on each core"
 """Two unconnected copies at once. No pipeline of the same kernels can be more efficient."""
 GRAD, GRAD_REMAT = "jax.grad pipeline", "jax.grad pipeline, remat"
+FSDP, FSDP_ACCUMULATED = "FSDP, whole batch", "FSDP, accumulated"
 TORCH_PLAIN, TORCH = "torch, one device", "torch pipeline"
 AUTO = "auto, chunks=2"
 SCHEDULES = {
@@ -87,6 +88,9 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
         notes.append("Own efficiency starts from jaxpipe's time on one rank, not from jax.jit's.")
     if AUTO in field:
         notes.append(f'"auto" chose {plans[AUTO].table.name}.')
+    if {AUTO, FSDP, FSDP_ACCUMULATED} <= set(field):
+        speed = Spread.of(_fastest(seconds, FSDP, FSDP_ACCUMULATED) / seconds[AUTO])
+        notes.append(f"Its speed against the faster FSDP is {speed}.")
     if TORCH in field:
         notes.append(f"PyTorch's schedules in a trial, in ms: {field[TORCH].trial}.")
     if options.jobs:
@@ -112,6 +116,8 @@ def _entrants(
         ONE_RANK: partial(ours, one),
         GRAD: partial(contenders.grad_pipeline, model, microbatches, mesh, remat=False),
         GRAD_REMAT: partial(contenders.grad_pipeline, model, microbatches, mesh, remat=True),
+        FSDP: partial(contenders.fsdp, model, microbatches, mesh, accumulate=False),
+        FSDP_ACCUMULATED: partial(contenders.fsdp, model, microbatches, mesh, accumulate=True),
         **{
             name: partial(ours, mesh, hardware=hardware, **chosen)
             for name, chosen in SCHEDULES.items()
@@ -143,6 +149,10 @@ def _efficiency(name: str, seconds: Mapping[str, np.ndarray]) -> np.ndarray:
     return alone / seconds[name] / (1 if name in (*ALONE, BOTH) else RANKS)
 
 
+def _fastest(seconds: Mapping[str, np.ndarray], *names: str) -> np.ndarray:
+    return min((seconds[name] for name in names), key=np.median)
+
+
 def _job_times(costs: schedules.Costs) -> str:
     kinds = {"F": costs.forward, "B": costs.backward, "W": costs.weight}
     return ", ".join(
@@ -160,14 +170,11 @@ def _targets(
 ) -> Iterator[Target]:
     """The targets are set for 8 micro-batches. Those whose contenders didn't run are left out."""
 
-    def fastest(*names: str) -> np.ndarray:
-        return min((seconds[name] for name in names), key=np.median)
-
     def ran(*names: str) -> bool:
         return set(names) <= set(rows)
 
     if model_name in LEADS and ran(AUTO, GRAD, GRAD_REMAT):
-        speed = Spread.of(fastest(GRAD, GRAD_REMAT) / seconds[AUTO])
+        speed = Spread.of(_fastest(seconds, GRAD, GRAD_REMAT) / seconds[AUTO])
         label = "auto, speed against the faster jax.grad"
         yield Target(label, speed, "at least", LEADS[model_name])
     if model_name != "transformer":
@@ -192,7 +199,7 @@ def _targets(
         speed = Spread.of(seconds[TORCH] / seconds[AUTO])
         yield Target("auto, speed against PyTorch's best", speed, "at least", 1.15)
     if ran("interleaved"):
-        time = Spread.of(seconds[AUTO] / fastest(*_choices(plans)))
+        time = Spread.of(seconds[AUTO] / _fastest(seconds, *_choices(plans)))
         yield Target("auto, time against its fastest choice", time, "at most", 1.03)
 
 
