@@ -32,12 +32,13 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("benchmarks", nargs="*", help=f"any of {', '.join(CLUSTERS)} (default: all but plans)")
     add("--rounds", type=int, help="timed steps of each contender (default: 9, or 21 with --full)")
+    add("--most-rounds", type=int, default=144, help="for pipelines, until the control agrees")
     add("--full", action="store_true", help="every model, with 4, 8 and 32 micro-batches")
     add("--tiny", action="store_true", help="tiny models, to test the benchmarks themselves")
     add("--cpu", action="store_true", help="leave accelerators alone")
     add("--default-malloc", action="store_true", help="let every step fault its memory in anew")
     add("--json", type=Path, help="save the tables and every timing here")
-    add("--time-limit", type=float, default=7200, help="seconds for each benchmark")
+    add("--time-limit", type=float, help="seconds for each (default: 2 hours, or 12 with --full)")
     add("--models", nargs="+", choices=MODELS, help="for pipelines (default: transformer)")
     add("--microbatches", nargs="+", type=int, help="for pipelines (default: 8)")
     add("--only", metavar="REGEX", default="", help="the contenders or layouts that match")
@@ -53,6 +54,9 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no benchmark {unknown.pop()!r}: choose from {', '.join(CLUSTERS)}")
     if options.rounds is None:
         options.rounds = 21 if options.full else 9
+    options.most_rounds = max(options.rounds, 0 if options.tiny else options.most_rounds)
+    if options.time_limit is None:
+        options.time_limit = 3600 * (12 if options.full else 2)
     options.models = options.models or (MODELS if options.full else MODELS[:1])
     options.microbatches = options.microbatches or ((4, 8, 32) if options.full else (8,))
     if options.rounds < 1 or any(count < 2 or count % 2 for count in options.microbatches):

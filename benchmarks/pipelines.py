@@ -15,7 +15,7 @@ import jaxpipe as jp
 from benchmarks import contenders, models
 from benchmarks.limits import Jobs, loop_of
 from benchmarks.report import MIB, Spread, Table, Target, prediction_targets
-from benchmarks.timing import alternate, barrier, progress
+from benchmarks.timing import Control, alternate, barrier, progress
 from jaxpipe import schedules
 
 RANKS = 2
@@ -33,6 +33,8 @@ SCHEDULES = {
     "1f1b, chunks=2": {"schedule": "1f1b", "chunks": 2},
     AUTO: {"schedule": "auto", "chunks": 2},
 }
+CONTROL = "control"
+"""A second copy of one schedule, which is built, compiled and placed on its own."""
 ALONE = PLAIN, ONE_RANK, TORCH_PLAIN
 """These run on the first process, while the other sleeps."""
 LEADS = {"transformer": 1.16, "gpt": 1.12}
@@ -50,12 +52,17 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
     model = models.named(model_name, options.tiny)
     field = {PLAIN: contenders.one_device(model, microbatches)}
     reference = contenders.find_reference(field[PLAIN])
-    for name, make in _entrants(model, microbatches, options).items():
-        if re.search(options.only, name):
-            progress(f"{model_name}, {microbatches} micro-batches: preparing {name}")
-            field[name] = make()
-            barrier()
-            contenders.check(name, field[name], reference)
+    entrants = _entrants(model, microbatches, options)
+    entrants = {name: make for name, make in entrants.items() if re.search(options.only, name)}
+    control = None
+    if original := next((name for name in ("interleaved", *SCHEDULES) if name in entrants), None):
+        control = Control(original, CONTROL, options.rounds, options.most_rounds)
+        entrants[CONTROL] = entrants[original]
+    for name, make in entrants.items():
+        progress(f"{model_name}, {microbatches} micro-batches: preparing {name}")
+        field[name] = make()
+        barrier()
+        contenders.check(name, field[name], reference)
 
     plans = {
         name: loop_of(entrant.step, *entrant.state, entrant.batch).plan
@@ -67,7 +74,7 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
     asleep = {name: lambda: None for name in ALONE if name in field and jax.process_index()}
     if jax.process_count() == RANKS:
         field = {PLAIN: field[PLAIN], BOTH: field[PLAIN]} | field
-    seconds = alternate(field | asleep | jobs.runs, options.rounds)
+    seconds = alternate(field | asleep | jobs.runs, options.rounds, control)
     costs = {name: jobs.costs(plan, seconds) for name, plan in plans.items()}
 
     rows = {name: _row(name, entrant, seconds) for name, entrant in field.items()}
@@ -81,11 +88,12 @@ def _race(model_name: str, microbatches: int, options: Namespace) -> Table:
         if planned := field[name].planned_seconds:
             rows[name]["planned / measured"] = planned / float(np.median(seconds[name]))
     notes = [
-        f"Medians of {options.rounds} paired rounds, with quartiles. Efficiency is the same",
+        f"Medians of {len(seconds[PLAIN])} paired rounds, with quartiles. Efficiency is the same",
         "framework's time on one device, over this time and the number of ranks.",
     ]
     if plans and ONE_RANK in field:
         notes.append("Own efficiency starts from jaxpipe's time on one rank, not from jax.jit's.")
+    notes += control.notes(seconds) if control else ["No schedule ran, so there is no control."]
     if AUTO in field:
         notes.append(f'"auto" chose {plans[AUTO].table.name}.')
     if {AUTO, FSDP, FSDP_ACCUMULATED} <= set(field):
@@ -137,7 +145,7 @@ def _row(name: str, entrant: Any, seconds: Mapping[str, np.ndarray]) -> dict[str
     row = {"contender": name, "ms": 1e3 * float(np.median(seconds[name]))}
     if name != TORCH or TORCH_PLAIN in seconds:
         row["efficiency"] = Spread.of(_efficiency(name, seconds))
-    if name in SCHEDULES and ONE_RANK in seconds:
+    if name in (*SCHEDULES, CONTROL) and ONE_RANK in seconds:
         row["own efficiency"] = Spread.of(seconds[ONE_RANK] / seconds[name] / RANKS)
     if isinstance(entrant, contenders.Contender):
         row["temp MiB"] = entrant.temporary_bytes / MIB

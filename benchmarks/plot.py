@@ -36,10 +36,9 @@ def main() -> None:
 
 
 def draw(table: dict[str, Any], time: Axes, efficiency: Axes, memory: Axes) -> None:
-    """Draws the table's pipelines, and leaves out the contenders that run on one device."""
-    rows = [
-        row for row in table["rows"] if not row["contender"].endswith(("device", "rank", "core"))
-    ]
+    """Draws the table's pipelines, and leaves out the control and all that runs on one device."""
+    left_out = "device", "rank", "core", "control"
+    rows = [row for row in table["rows"] if not row["contender"].endswith(left_out)]
     for y, row in enumerate(rows):
         color = OURS if "limit" in row else PEERS
         time.bar_label(time.barh(y, row["ms"], color=color), fmt="%.0f", padding=3)
