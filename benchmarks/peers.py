@@ -30,7 +30,7 @@ def fully_sharded(value_and_grad: Any, mesh: Mesh) -> Any:
     """FSDP by XLA's partitioner: each device runs `value_and_grad` on its own rows of the batch.
 
     Weights are gathered once and gradients are reduced once, however many micro-batches there are.
-    That sends the fewest bytes, and holds a whole copy of both during the step.
+    That takes the fewest exchanges, and holds a whole copy of both during the step.
     """
 
     def sharded(params: Any, batch: Any) -> Any:
