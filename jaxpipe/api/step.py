@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import specs_in_types, trace_for, under_mesh
-from jaxpipe.frontend.options import Cut, Options, Remat
+from jaxpipe.frontend.options import Cut, Options, Remat, Span
 from jaxpipe.frontend.tracing import Call, describe_call
 from jaxpipe.ir.layout import Layout
 from jaxpipe.passes import compile_step
@@ -37,6 +37,7 @@ def parallelize(
     schedule: str | Schedule = "auto",
     chunks: int | None = None,
     cut: Cut = "auto",
+    span: Span = "auto",
     remat: Remat = False,
     zero_axis: str | None = None,
     hardware: str | Hardware | None = None,
@@ -72,6 +73,9 @@ def parallelize(
         a regex, a segment starts at each new match on parameter paths or name scopes. Segments are
         assigned to chunks by cost, unless `cut` is a list of each chunk's number of segments, or
         `{regex: chunk}`, which pins the layers that match.
+      span: Whether all ranks share the work of the model's ends: the lookups that it starts with,
+        and its last layer with the loss. "auto" does that if the model of time finds it faster,
+        and `cut` is "auto" too.
       remat: True or a `jax.checkpoint` policy, to recompute activations in the backward job.
       zero_axis: The axis over which optimizer state and reduced gradients are split (ZeRO).
       hardware: A name, such as "h100" or "v5p", or a `Hardware`. The cut, the schedule and the plan
@@ -91,6 +95,7 @@ def parallelize(
         schedule=schedule,
         chunks=chunks,
         cut=cut,
+        span=span,
         remat=remat,
         zero_axis=zero_axis,
         hardware=hardware,

@@ -1,11 +1,13 @@
 """Giving room to the values that wait between the job that makes them and the jobs that read them.
 
 The room for one micro-batch's values is a *slot*, which is used again once they have been read. No
-job both reads and writes one stash, and no job writes an inbox. That is what lets XLA update those
-buffers in place.
+job both reads and writes one stash, and only spanning jobs write an inbox. That is what lets XLA
+update those buffers in place.
 """
 
+import enum
 import heapq
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,20 +38,34 @@ class Lifetime(NamedTuple):
     last_read: int
 
 
+class Route(enum.Enum):
+    """The parts of a channel that values go through. See `Channel`."""
+
+    SENT = enum.auto()
+    ONLY_OUTBOX = enum.auto()
+    ONLY_INBOX = enum.auto()
+
+
 @dataclass(frozen=True, eq=False)
 class SavedValues:
-    """Values that one task makes, and that wait together on `rank` until `readers` have run."""
+    """Values that one task makes, and that wait together on `rank` until `readers` have run.
+
+    Attributes:
+      rank: It is None for a spanning stash, which every rank has.
+      route: How values with a channel get to their readers.
+    """
 
     writer: Task
-    rank: int
+    rank: int | None
     readers: tuple[Task, ...]
     values: tuple[Value, ...]
     use: Stash | Channel
+    route: Route | None
 
     def lifetime(self, microbatch: int, ticks: Mapping[Job, int]) -> Lifetime:
         written = ticks[self.writer.on(microbatch)]
         reads = [ticks[task.on(microbatch)] for task in self.readers]
-        stored = min(written + 2, *reads) if isinstance(self.use, Channel) else written
+        stored = min(written + 2, *reads) if self.route is Route.SENT else written
         return Lifetime(written, stored, max(reads))
 
 
@@ -92,7 +108,8 @@ _Lifetimes = Mapping[SavedValues, Sequence[Lifetime]]
 
 def job_ticks(table: Table) -> dict[Job, int]:
     """The tick in which each job runs."""
-    return {job: t for t, tick in enumerate(table.ticks) for job in tick if job}
+    ticks = map(itertools.chain, table.before, table.ticks, table.after)
+    return {job: t for t, tick in enumerate(ticks) for job in tick if job}
 
 
 def allocate(body: Program, table: Table, flat_row: RowShape) -> Allocation:
@@ -127,23 +144,50 @@ def _merged(mappings: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
 
 def _find_saved(body: Program, table: Table) -> list[SavedValues]:
     """A value for the same chunk is stashed. One for another is handed off, even on one rank."""
-    groups: dict[tuple[Task, int, Stash | Channel], dict[Value, set[Task]]] = defaultdict(dict)
+    groups: dict[tuple[Task, int | None, Stash | Channel, Route | None], dict[Value, set[Task]]]
+    groups = defaultdict(dict)
     for op in body.ops:
         writer = Task.of(op)
-        rank = table.placement[writer.chunk]
+        spans = table.is_spanning(writer.chunk)
+        rank = None if spans else table.placement[writer.chunk]
         for value in op.outputs:
             readers = set(map(Task.of, body.consumers[value])) - {writer}
-            if own := {task for task in readers if task.chunk == writer.chunk}:
+            own = {
+                task
+                for task in readers
+                if task.chunk == writer.chunk or (spans and table.is_spanning(task.chunk))
+            }
+            if own:
                 last = max(own, key=lambda task: task.order)
-                groups[writer, rank, Stash(writer.kind, last.kind)][value] = {last}
+                groups[writer, rank, Stash(writer.kind, last.kind, spans), None][value] = own
             for task in sorted(readers - own):
-                target = table.placement[task.chunk]
-                channel = Channel(writer.kind_index % table.period, (target - rank) % table.ranks)
-                groups[writer, target, channel].setdefault(value, set()).add(task)
+                key = writer, table.placement[task.chunk], *_way(writer, task, table)
+                groups[key].setdefault(value, set()).add(task)
     return [
-        SavedValues(writer, rank, tuple(sorted(set().union(*values.values()))), tuple(values), use)
-        for (writer, rank, use), values in groups.items()
+        SavedValues(writer, rank, tuple(sorted(set().union(*each.values()))), tuple(each), *way)
+        for (writer, rank, *way), each in groups.items()
     ]
+
+
+def _way(writer: Task, reader: Task, table: Table) -> tuple[Channel, Route]:
+    """How a value gets from one chunk to another.
+
+    To and from a spanning chunk, it takes the channel that the other chunk's neighbour uses.
+    """
+    placement, phase = table.placement, writer.kind_index % table.period
+
+    def channel(source: int, target: int) -> Channel:
+        return Channel(phase, (placement[target] - placement[source]) % table.ranks)
+
+    onward = 1 if writer.kind == "F" else -1
+    if table.is_spanning(writer.chunk):
+        following = reader.chunk + onward
+        if table.is_spanning(following):
+            return channel(reader.chunk - onward, reader.chunk), Route.ONLY_INBOX
+        return channel(reader.chunk, following), Route.ONLY_INBOX
+    if table.is_spanning(reader.chunk) and reader.chunk == writer.chunk + onward:
+        return channel(writer.chunk - onward, writer.chunk), Route.ONLY_OUTBOX
+    return channel(writer.chunk, reader.chunk), Route.SENT
 
 
 def _pack(saved: SavedValues, flat_row: RowShape | None) -> dict[Value, Place]:
@@ -175,14 +219,15 @@ def _inbox(channel: Channel, places: _Places, lifetimes: _Lifetimes) -> Allocati
     for packed in places.values():
         rows |= {buffer: max(n, rows.get(buffer, 0)) for buffer, n in _extent(packed).items()}
     slots: dict[SavedValues, Sequence[int]] = {}
-    for rank in {saved.rank for saved in places}:
-        slots |= _assign_slots([saved for saved in places if saved.rank == rank], lifetimes)
+    waiting = [saved for saved in places if saved.route is not Route.ONLY_OUTBOX]
+    for rank in {saved.rank for saved in waiting}:
+        slots |= _assign_slots([saved for saved in waiting if saved.rank == rank], lifetimes)
     return Allocation(places, rows, inbox_slots=slots, inboxes={channel: _count(slots) + 1})
 
 
 def _stash(places: _Places, lifetimes: _Lifetimes) -> Allocation:
     """Each rank lays its own values out in a buffer, which is as long as any rank needs."""
-    lengths: dict[tuple[Buffer, int], dict[SavedValues, int]] = defaultdict(dict)
+    lengths: dict[tuple[Buffer, int | None], dict[SavedValues, int]] = defaultdict(dict)
     for saved, packed in places.items():
         for buffer, length in _extent(packed).items():
             lengths[buffer, saved.rank][saved] = length
@@ -236,4 +281,4 @@ def _assign_slots(
 
 
 def _count(slots: Mapping[SavedValues, Sequence[int]]) -> int:
-    return 1 + max(map(max, slots.values()))
+    return 1 + max(map(max, slots.values()), default=-1)

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxpipe.backend.places import Buffer, Channel, Place
-from jaxpipe.backend.routines import Added, Stored
+from jaxpipe.backend.routines import Added, Sent, Stored
 from jaxpipe.backend.tick_plan import IDLE, JobRow
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.analysis import taint
@@ -36,20 +38,24 @@ def check_guards(device: Program, differ: Sequence[bool], pipe_axis: str) -> Non
 
 
 class _Read(NamedTuple):
-    """A task reads what `writer` saved for the same micro-batch, in the slot that `column` has."""
+    """A task reads what `writer` saved for the same micro-batch, in the slot that `column` has.
 
-    column: int
+    Without a column, it reads the outbox of its neighbouring chunk.
+    """
+
+    column: int | None
     writer: Task
 
 
 class _Write(NamedTuple):
-    """A task writes `rows` rows of a stash's buffer, from the row that `column` has."""
+    """A task writes `rows` rows of a stash's buffer or an inbox, in the slot that `column` has."""
 
     column: int
     rows: int
 
 
 _Reads = Mapping[Task, frozenset[_Read]]
+_Writes = Mapping[Task, tuple[_Write, ...]]
 
 
 def check_buffers(loop: TickLoop) -> None:
@@ -64,7 +70,7 @@ def check_buffers(loop: TickLoop) -> None:
     played: set[Hashable] = set()
     for buffer, rows in plan.allocation.rows.items():
         if isinstance(buffer.use, Channel):
-            _play_inbox(loop, ticks, buffer.use, reads[buffer], senders[buffer])
+            _play_inbox(loop, ticks, buffer.use, reads[buffer], writes[buffer], senders[buffer])
             continue
         # Like layers save many values in the same way, each in a buffer of its own.
         pattern = tuple(reads[buffer].items()), tuple(writes[buffer].items()), rows
@@ -81,79 +87,99 @@ class _Running(NamedTuple):
     row: JobRow
 
 
-def _jobs_by_tick(loop: TickLoop) -> Iterator[list[_Running]]:
+class _Tick(NamedTuple):
+    """The jobs of a tick: spanning ones, each rank's own, and spanning ones again."""
+
+    first: Sequence[_Running]
+    own: Sequence[_Running]
+    last: Sequence[_Running]
+
+
+def _jobs_by_tick(loop: TickLoop) -> Iterator[_Tick]:
     """What runs in each tick, which must be what the schedule says."""
-    plan = loop.plan
+    plan, table = loop.plan, loop.plan.table
     routine_of = {task: i for i, routine in enumerate(plan.routines) for task in routine.tasks}
-    for jobs, entries in zip(plan.table.ticks, plan.jobs.tolist(), strict=True):
-        running = []
-        for rank, (job, row) in enumerate(zip(jobs, map(JobRow, entries), strict=True)):
+
+    def running(jobs: Sequence[Job | None], entries: np.ndarray) -> Iterator[_Running]:
+        for rank, (job, row) in enumerate(zip(jobs, map(JobRow, entries.tolist()), strict=True)):
             task = job and Task(job.kind, job.chunk)
             if job and task in routine_of:  # A job may have no ops, as a frozen chunk's backward.
-                running.append(_Running(rank, task, row))
+                yield _Running(rank, task, row)
                 is_right = (row.routine, row.microbatch) == (routine_of[task], job.microbatch)
             else:
                 is_right = row.routine == IDLE
             if not is_right:
                 raise BrokenProgram(loop, f"doesn't follow its schedule at job {job}")
-        yield running
+
+    for tick, jobs in enumerate(table.ticks):
+        due = {Task(job.kind, job.chunk): job for job in (*table.before[tick], *table.after[tick])}
+        first, last = list[_Running](), list[_Running]()
+        for task, entries in plan.spanning.items():
+            found = first if due.get(task) in table.before[tick] else last
+            found += running([due.get(task)] * table.ranks, entries[tick])
+        yield _Tick(first, list(running(jobs, plan.jobs[tick])), last)
 
 
 def _accesses(
     loop: TickLoop,
-) -> tuple[dict[Buffer, _Reads], dict[Buffer, dict[Task, _Write]], dict[Buffer, set[Task]]]:
+) -> tuple[dict[Buffer, _Reads], dict[Buffer, _Writes], dict[Buffer, set[Task]]]:
     """For each buffer: how each task reads it, how each writes it, and which tasks send it.
 
-    Only stashes are written, and only outboxes sent. On the way, this checks what is the same for
-    all micro-batches: the places of the values within a slot.
+    On the way, this checks what is the same for all micro-batches: the places of the values within
+    a slot.
     """
     reads: dict[Buffer, dict[Task, frozenset[_Read]]] = defaultdict(dict)
-    writes: dict[Buffer, dict[Task, _Write]] = defaultdict(dict)
+    writes: dict[Buffer, dict[Task, tuple[_Write, ...]]] = defaultdict(dict)
     senders: dict[Buffer, set[Task]] = defaultdict(set)
     uses = [(r, task, use) for r in loop.plan.routines for task, use in r.tasks.items()]
     writers: dict[tuple[Value, Place], Task] = {}
     for routine, task, use in uses:
-        by_buffer = defaultdict(list)
+        by_slot = defaultdict(list)
         for value, sink in zip(use.program.outputs, routine.sinks, strict=True):
             if not isinstance(sink, Added):
                 writers[value, sink.place] = task
-                by_buffer[sink.place.buffer].append(sink)
-        for buffer, sinks in by_buffer.items():
+                by_slot[sink.place.buffer, _column(sink)].append(sink)
+        for (buffer, column), sinks in by_slot.items():
             places = sorted((sink.place.offset, sink.place.end) for sink in sinks)
             if any(end > start for (_, end), (start, _) in itertools.pairwise(places)):
                 raise BrokenProgram(loop, f"saves two values of {task} in one place")
-            if isinstance(sinks[0], Stored):
-                writes[buffer][task] = _Write(sinks[0].column, rows=places[-1][1])
-            else:
+            if column is None:
                 senders[buffer].add(task)
+            else:
+                writes[buffer][task] = *writes[buffer].get(task, ()), _Write(column, places[-1][1])
     for routine, task, use in uses:
         for value, source in zip(use.program.inputs, routine.sources, strict=True):
-            if isinstance(source, Stored):
+            if isinstance(source, Stored | Sent):
                 if (writer := writers.get((value, source.place))) is None:
                     raise BrokenProgram(loop, f"reads a value in {task} where no job saves it")
                 known = reads[source.place.buffer]
-                known[task] = known.get(task, frozenset()) | {_Read(source.column, writer)}
-    return defaultdict(dict, reads), writes, senders
+                known[task] = known.get(task, frozenset()) | {_Read(_column(source), writer)}
+    return defaultdict(dict, reads), defaultdict(dict, writes), senders
+
+
+def _column(where: Stored | Sent) -> int | None:
+    return where.column if isinstance(where, Stored) else None
 
 
 def _play_stash(
     loop: TickLoop,
-    ticks: Sequence[Sequence[_Running]],
+    ticks: Sequence[_Tick],
     length: int,
     reads: _Reads,
-    writes: Mapping[Task, _Write],
+    writes: _Writes,
 ) -> None:
     """Plays the `ticks` on a stash's buffer of `length` rows, and checks every read and write."""
     # For each rank, in order: the first row, the end and the job of each write that is intact.
     held: dict[int, list[tuple[int, int, Job]]] = defaultdict(list)
-    for rank, task, row in itertools.chain.from_iterable(ticks):
+    for rank, task, row in (job for tick in ticks for jobs in tick for job in jobs):
         slots = held[rank]
         for column, writer in reads.get(task, ()):
+            assert column is not None
             start = row.slot(column)
             at = bisect.bisect_left(slots, (start,))
             is_there = at < len(slots) and slots[at][0] == start
             _expect(loop, slots[at][2] if is_there else None, writer, task, row)
-        if write := writes.get(task):
+        for write in writes.get(task, ()):
             start, end = row.slot(write.column), row.slot(write.column) + write.rows
             if start < 0 or end > length:
                 raise BrokenProgram(
@@ -166,9 +192,10 @@ def _play_stash(
 
 def _play_inbox(
     loop: TickLoop,
-    ticks: Sequence[Sequence[_Running]],
+    ticks: Sequence[_Tick],
     channel: Channel,
     reads: _Reads,
+    writes: _Writes,
     senders: set[Task],
 ) -> None:
     """Plays the `ticks` on the inboxes of `channel`, and checks every delivery and read."""
@@ -189,17 +216,27 @@ def _play_inbox(
                     raise BrokenProgram(loop, f"writes outside an inbox in tick {tick}")
                 inboxes[rank, slots[tick][rank]] = outboxes.get(rank) if departs[tick] else None
 
-    for tick, running in enumerate(ticks):
+    def run(jobs: Sequence[_Running], filled: dict[int, Job]) -> None:
+        """`filled` are this tick's outboxes. A spanning job uses only its neighbour's rank's."""
+        for rank, task, row in jobs:
+            is_used = rank == plan.table.placement[task.chunk]
+            for column, writer in reads.get(task, ()) if is_used else ():
+                if column is None:
+                    _expect(loop, filled.get((rank + channel.shift) % ranks), writer, task, row)
+                else:
+                    _expect(loop, inboxes.get((rank, row.slot(column))), writer, task, row)
+            for write in writes.get(task, ()):
+                inboxes[rank, row.slot(write.column)] = task.on(row.microbatch)
+            if task in senders:
+                filled[(rank + channel.shift) % ranks] = task.on(row.microbatch)
+
+    for tick, (first, own, last) in enumerate(ticks):
+        filled: dict[int, Job] = {}
+        run(first, filled)
         deliver(tick, late=False)
-        for rank, task, row in running:
-            for column, writer in reads.get(task, ()):
-                _expect(loop, inboxes.get((rank, row.slot(column))), writer, task, row)
+        run([*own, *last], filled)
         deliver(tick, late=True)
-        outboxes = {
-            (rank + channel.shift) % ranks: task.on(row.microbatch)
-            for rank, task, row in running
-            if task in senders
-        }
+        outboxes = filled
 
 
 def _expect(loop: TickLoop, found: Job | None, writer: Task, reader: Task, row: JobRow) -> None:

@@ -119,7 +119,10 @@ class JobRunner:
         if isinstance(source, Operand):
             x = self.operands[source.position]
             return x if source.position < self.loop.shared else read_row(x, self.row.microbatch)
-        place, slot, platform = source.place, self.row.slot(source.column), self.plan.platform
+        place, platform = source.place, self.plan.platform
+        if isinstance(source, Sent):
+            return place.load(state[Outbox(place.buffer)], 0, value.shape, platform)
+        slot = self.row.slot(source.column)
         if isinstance(place.buffer.use, Channel):
             return place.load(read_row(state[place.buffer], slot), 0, value.shape, platform)
         shape = value.shape if layer is None else value.shape[1:]
@@ -128,6 +131,9 @@ class JobRunner:
     def write(self, array: Any, sink: Sink, x: Any, layer: Any = None) -> Any:
         """`array` with `x` in it, which is one `layer` of the sink's value if that is given."""
         platform = self.plan.platform
+        if isinstance(sink, Stored) and isinstance(sink.place.buffer.use, Channel):
+            first, block = sink.place.as_block(x, 0, platform)
+            return write_block(array, [self.row.slot(sink.column), *first], block[None])
         if not isinstance(sink, Added):
             start = self.row.slot(sink.column) if isinstance(sink, Stored) else 0
             return write_block(array, *sink.place.as_block(x, start, platform, layer))

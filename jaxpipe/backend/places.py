@@ -22,10 +22,14 @@ from jaxpipe.trees import is_key
 
 
 class Stash(NamedTuple):
-    """Values that stay in their chunk, from a job of one kind until a job of another."""
+    """Values that stay in their chunk, from a job of one kind until a job of another.
+
+    What one spanning job leaves for another stays on every rank, in a stash that is `spanning`.
+    """
 
     written_by: Kind
     last_read_by: Kind
+    spanning: bool = False
 
 
 class Channel(NamedTuple):
@@ -34,6 +38,10 @@ class Channel(NamedTuple):
     It serves the ticks whose number, modulo the table's period, is `phase`. A job leaves values in
     the channel's *outbox*, which is sent in the next tick. They then wait in a slot of the
     receiver's *inbox*.
+
+    A spanning job runs on the ranks of its readers too, so it writes their inboxes itself. It reads
+    what its neighbour has just made from that one's outbox. So the neighbour's code is that of any
+    other chunk.
     """
 
     phase: int

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jaxpipe.backend.allocation import Allocation, SavedValues
+from jaxpipe.backend.allocation import Allocation, Route, SavedValues
 from jaxpipe.backend.places import Channel, Place
 from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.loop import Loop, Result, Task, ops_by_task
@@ -46,7 +46,7 @@ class Added:
     position: int
 
 
-Source = Operand | Stored
+Source = Operand | Stored | Sent
 Sink = Stored | Sent | Added
 
 
@@ -55,12 +55,12 @@ class Use(NamedTuple):
 
     Attributes:
       program: The task's own ops. They are the routine's, on other values.
-      columns: For each of the routine's columns, each micro-batch's slot: a row of a stash's
-        buffer, or an index into an inbox.
+      columns: For each of the routine's columns, the values that it is for, and each micro-batch's
+        slot: a row of a stash's buffer, or an index into an inbox.
     """
 
     program: Program
-    columns: Sequence[Sequence[int]]
+    columns: Sequence[tuple[SavedValues, Sequence[int]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +82,10 @@ def find_routines(loop: Loop, allocation: Allocation) -> list[Routine]:
     """The routines of all tasks: the forward ones, the backward ones, and the weight gradients."""
     tasks = ops_by_task(loop.body)
     written: dict[Task, list[SavedValues]] = defaultdict(list)
-    holding: dict[tuple[Value, int], SavedValues] = {}  # By value, and the chunk that reads it.
+    holding: dict[tuple[Value, Task], SavedValues] = {}  # By value, and the task that reads it.
     for saved in allocation.places:
         written[saved.writer].append(saved)
-        holding |= {(value, task.chunk): saved for value in saved.values for task in saved.readers}
+        holding |= {(value, task): saved for value in saved.values for task in saved.readers}
     operands = {value: Operand(i) for i, value in enumerate(loop.body.inputs)}
     accumulators = dict(zip(loop.body.outputs, map(Added, loop.accumulator_of), strict=True))
 
@@ -94,21 +94,21 @@ def find_routines(loop: Loop, allocation: Allocation) -> list[Routine]:
         ops, columns = tasks[task], _Columns(allocation)
         inputs = free_values(ops)
         sources = tuple(
-            operands.get(value) or columns.stored(value, holding[value, task.chunk])
-            for value in inputs
+            operands.get(value) or columns.source(value, holding[value, task]) for value in inputs
         )
         results: list[tuple[Value, Sink]] = [
             (op.outputs[0], accumulators[op.outputs[0]]) for op in ops if isinstance(op, Result)
         ]
         for saved in written[task]:
-            is_sent = isinstance(saved.use, Channel)
+            is_sent = saved.route in (Route.SENT, Route.ONLY_OUTBOX)
             for value, place in allocation.places[saved].items():
                 results.append((value, Sent(place) if is_sent else columns.stored(value, saved)))
         program = Program(tuple(inputs), tuple(ops), tuple(value for value, _ in results))
         sinks = tuple(sink for _, sink in results)
-        key = task.kind, program_signature(program), sources, sinks
+        alone = task.chunk if task.chunk in loop.spanning else None
+        key = task.kind, alone, program_signature(program), sources, sinks
         routine = routines.setdefault(key, Routine(program, sources, sinks))
-        routine.tasks[task] = Use(program, [slots for _, slots in columns.numbers])
+        routine.tasks[task] = Use(program, list(columns.numbers))
     return list(routines.values())
 
 
@@ -118,6 +118,11 @@ class _Columns:
     def __init__(self, allocation: Allocation) -> None:
         self.allocation = allocation
         self.numbers: dict[tuple[SavedValues, tuple[int, ...]], int] = {}
+
+    def source(self, value: Value, saved: SavedValues) -> Stored | Sent:
+        if saved.route is Route.ONLY_OUTBOX:
+            return Sent(self.allocation.places[saved][value])
+        return self.stored(value, saved)
 
     def stored(self, value: Value, saved: SavedValues) -> Stored:
         """Values that are saved together share a column, unless their buffers' slots differ."""

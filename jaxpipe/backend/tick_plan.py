@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxpipe.backend.allocation import Allocation, allocate, job_ticks
+from jaxpipe.backend.allocation import Allocation, Route, allocate, job_ticks
 from jaxpipe.backend.places import Buffer, Channel, Place, Stash
-from jaxpipe.backend.routines import Added, Routine, Sink, Source, Stored, find_routines
+from jaxpipe.backend.routines import Added, Routine, Sink, Source, Stored, Use, find_routines
 from jaxpipe.ir.loop import Loop, Pipeline, Result, Task
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Value
@@ -60,6 +60,7 @@ class TickPlan:
 
     Attributes:
       jobs: The table of jobs. `jobs[tick, rank]` holds the entries of a `JobRow`.
+      spanning: For each spanning task, its own table: `[tick, rank]` holds a `JobRow`'s entries.
       arrivals: For each hand-off, `[tick, rank]` is the inbox slot for what is sent in that tick.
       departures: For each hand-off, whether any rank has something to send in each tick.
       flattened: The accumulators, by position, that share flattened buffers, because the ranks'
@@ -73,6 +74,7 @@ class TickPlan:
     routines: Sequence[Routine]
     allocation: Allocation
     jobs: np.ndarray
+    spanning: Mapping[Task, np.ndarray]
     arrivals: Mapping[HandOff, np.ndarray]
     departures: Mapping[HandOff, np.ndarray]
     flattened: Mapping[int, Place]
@@ -98,12 +100,15 @@ def plan_ticks(loop: Pipeline, platform: Platform) -> TickPlan:
             break
     routines = find_routines(loop, allocation)
     arrivals, departures = _hand_offs(table, allocation)
+    uses = {task: (i, use) for i, each in enumerate(routines) for task, use in each.tasks.items()}
+    spanning = sorted((task for task in uses if task.chunk in loop.spanning), key=lambda t: t.order)
     return TickPlan(
         table=table,
         platform=platform,
         routines=routines,
         allocation=allocation,
-        jobs=_job_table(table, routines),
+        jobs=_job_table(table, allocation, {t: x for t, x in uses.items() if t not in spanning}),
+        spanning={task: _job_table(table, allocation, {task: uses[task]}) for task in spanning},
         arrivals=arrivals,
         departures=departures,
         flattened=flattened,
@@ -111,17 +116,26 @@ def plan_ticks(loop: Pipeline, platform: Platform) -> TickPlan:
     )
 
 
-def _job_table(table: Table, routines: Sequence[Routine]) -> np.ndarray:
-    entries = {}  # For each task, a `JobRow`'s entries for each micro-batch.
-    for position, routine in enumerate(routines):
-        for task, use in routine.tasks.items():
-            count = table.microbatches
-            entries[task] = np.array([[position] * count, range(count), *use.columns]).T
-    width = max((entry.shape[1] for entry in entries.values()), default=2)
+def _job_table(
+    table: Table, allocation: Allocation, uses: Mapping[Task, tuple[int, Use]]
+) -> np.ndarray:
+    """The table of the jobs of some tasks. `uses` has the position of each one's routine."""
+    width = 2 + max((len(use.columns) for _, use in uses.values()), default=0)
     jobs = np.full((len(table.ticks), table.ranks, width), IDLE, np.int32)
-    for job, tick in job_ticks(table).items():
-        if (entry := entries.get(Task(job.kind, job.chunk))) is not None:
-            jobs[tick, table.placement[job.chunk], : entry.shape[1]] = entry[job.microbatch]
+    ticks, count = job_ticks(table), table.microbatches
+    for task, (position, use) in uses.items():
+        when = [ticks[task.on(microbatch)] for microbatch in range(count)]
+        spans = table.is_spanning(task.chunk)
+        for rank in range(table.ranks) if spans else [table.placement[task.chunk]]:
+            # In an inbox of another rank, a spanning job gets the slot that nothing is kept in.
+            slots = (
+                [allocation.inboxes[saved.use] - 1] * count
+                if isinstance(saved.use, Channel) and saved.rank != rank
+                else own
+                for saved, own in use.columns
+            )
+            entries = np.array([[position] * count, range(count), *slots]).T
+            jobs[when, rank, : entries.shape[1]] = entries
     return jobs
 
 
@@ -135,7 +149,7 @@ def _hand_offs(
     for saved, slots in allocation.inbox_slots.items():
         channel = saved.use
         assert isinstance(channel, Channel)
-        for microbatch, slot in enumerate(slots):
+        for microbatch, slot in enumerate(slots) if saved.route is Route.SENT else ():
             life = saved.lifetime(microbatch, ticks)
             sent = life.written + 1
             hand_off = HandOff(channel, late=life.stored > sent)
@@ -151,11 +165,12 @@ def _flatten_accumulators(loop: Loop, row: RowShape) -> dict[int, Place]:
 
     Accumulators of different ranks may overlap. Those that most ranks have are laid down first.
     """
-    ranks: list[set[int]] = [set() for _ in loop.outputs]
+    ranks: list[set[int | None]] = [set() for _ in loop.outputs]
     for result, position in zip(loop.results, loop.accumulator_of, strict=True):
-        ranks[position].add(loop.rank_of(result))
+        ranks[position].add(loop.rank_of(result.tag.chunk))
     sums = [i for i, reduction in enumerate(loop.reductions) if reduction.is_sum]
-    ends: dict[tuple[Buffer, int], int] = defaultdict(int)
+    sums = [i for i in sums if None not in ranks[i]]  # Every rank needs a spanning chunk's.
+    ends: dict[tuple[Buffer, int | None], int] = defaultdict(int)
     places = {}
     for i in sorted(sums, key=lambda i: -len(ranks[i])):
         buffer, rows = Buffer.holding(loop.outputs[i], None, row)

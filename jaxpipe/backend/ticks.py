@@ -7,11 +7,13 @@ A tick has four steps:
 3. Each rank runs its job.
 4. The other hand-offs, which have travelled beside the job, enter their inboxes.
 
+The jobs of spanning chunks run on all ranks, before step 1 or right after step 3.
+
 Every routine has a guard of its own, which carries only the arrays that it writes. One `switch`
 over all state would make XLA copy the stashes. No hand-off is under such a guard.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,8 +26,9 @@ from jax import lax
 from jaxpipe.backend.job import JobRunner, Outbox, State, key_of
 from jaxpipe.backend.places import read_row
 from jaxpipe.backend.routines import Routine
-from jaxpipe.backend.tick_plan import HandOff, JobRow, TickPlan
-from jaxpipe.ir.loop import Pipeline
+from jaxpipe.backend.tick_plan import IDLE, HandOff, JobRow, TickPlan
+from jaxpipe.ir.loop import Pipeline, Task
+from jaxpipe.schedules import Job
 from jaxpipe.sharding.moves import permute
 from jaxpipe.trees import is_key
 
@@ -64,15 +67,18 @@ class _Ticks:
         def by_iteration(table: Any) -> Any:
             return table.reshape(-1, period, *table.shape[1:])
 
-        tables = plan.jobs, list(plan.arrivals.values()), list(plan.departures.values())
+        spanning = list(plan.spanning.values())
+        by_rank = plan.jobs, list(plan.arrivals.values()), spanning
+        tables = by_rank, list(plan.departures.values()), [each[:, 0, :2] for each in spanning]
         start = self.start()
 
         def iteration(carried: list[Any], rows: Any) -> tuple[list[Any], None]:
             state = dict(zip(start, carried, strict=True)) | {_JOBS_DONE: np.int32(0)}
             for phase in range(period):
-                jobs, slots, departs = jax.tree.map(lambda row, i=phase: row[i], rows)
-                job, slots = jax.tree.map(lambda row: read_row(row, rank), (jobs, slots))
-                self.tick(state, phase, job, slots, departs)
+                by_rank, departs, common = jax.tree.map(lambda row, i=phase: row[i], rows)
+                job, slots, own = jax.tree.map(lambda row: read_row(row, rank), by_rank)
+                spanning = dict(zip(plan.spanning, zip(common, own, strict=True), strict=True))
+                self.tick(state, phase, job, slots, departs, spanning)
             return [state[key] for key in start], None
 
         end, _ = lax.scan(iteration, list(start.values()), jax.tree.map(by_iteration, tables))
@@ -102,13 +108,32 @@ class _Ticks:
             for buffer in allocation.buffers(channel)
         }
 
-    def tick(self, state: State, phase: int, job: Any, slots: Any, departs: Any) -> None:
+    def tick(
+        self,
+        state: State,
+        phase: int,
+        job: Any,
+        slots: Any,
+        departs: Any,
+        spanning: Mapping[Task, tuple[Any, Any]],
+    ) -> None:
         """Runs one tick, and updates `state`.
 
         `job` is this rank's row of the table of jobs. `slots` and `departs` have an item for each
         hand-off: the inbox slot that it fills, and whether any rank has something to send.
+        `spanning` has two rows for each spanning task: what all ranks' have in common, and this
+        rank's own. Such a job has collectives over the pipe axis, so only the first may guard it.
         """
         plan, period = self.plan, self.plan.table.period
+
+        def run_spanning(table: Sequence[Sequence[Job]]) -> None:
+            tasks = {job[:2] for jobs in table[phase::period] for job in jobs}
+            for task, (common, own) in spanning.items():
+                if task in tasks:
+                    [routine] = (each for each in plan.routines if task in each.tasks)
+                    self.run_if(JobRow(common).routine != IDLE, routine, JobRow(own), state)
+
+        run_spanning(plan.table.before)
         arriving = [
             (hand_off, slot, self.send(state, hand_off, due))
             for hand_off, slot, due in zip(plan.arrivals, slots, departs, strict=True)
@@ -129,8 +154,10 @@ class _Ticks:
         row = JobRow(after_jobs_so_far(job))
         state |= self.empty_outboxes(phase)
         for position, routine in enumerate(plan.routines):
-            if routine.first_task.kind_index % period == phase:
+            task = routine.first_task
+            if task.kind_index % period == phase and task not in spanning:
                 self.run_if(row.routine == position, routine, row, state)
+        run_spanning(plan.table.after)
         deliver(late=True)
 
     def send(self, state: State, hand_off: HandOff, due: Any) -> list[Any]:
@@ -139,9 +166,9 @@ class _Ticks:
         `due` is the same on all ranks, so it may guard a `ppermute`.
         """
         allocation, channel = self.plan.allocation, hand_off.channel
-        receivers = {saved.rank for saved in allocation.inbox_slots if saved.use == channel}
-        ranks = self.plan.table.ranks
-        pairs = [((rank - channel.shift) % ranks, rank) for rank in sorted(receivers)]
+        ranks, unused = self.plan.table.ranks, allocation.inboxes[channel] - 1
+        receivers = np.flatnonzero((self.plan.arrivals[hand_off] != unused).any(0)).tolist()
+        pairs = [((rank - channel.shift) % ranks, rank) for rank in receivers]
         outbox = [state[Outbox(buffer)] for buffer in allocation.buffers(channel)]
 
         def permuted() -> list[Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
@@ -19,6 +19,7 @@ from jaxpipe.target.target import Target
 from jaxpipe.trees import accepts
 
 Cut = str | re.Pattern[str] | Sequence[int] | Mapping[str, int]
+Span = bool | Literal["auto"]
 Remat = bool | Callable[..., bool]
 
 
@@ -33,6 +34,7 @@ class Options:
     schedule: str | Schedule
     chunks: int | None
     cut: Cut
+    span: Span
     remat: Remat
     zero_axis: str | None
     hardware: str | Hardware | None
@@ -63,6 +65,8 @@ class Options:
             raise JaxpipeError(
                 f"remat={self.remat!r}. Pass True, False or a jax.checkpoint policy."
             )
+        if not (isinstance(self.span, bool | str) and self.span in (True, False, "auto")):
+            raise JaxpipeError(f'span={self.span!r}. Pass True, False or "auto".')
         others = [axis for axis in self.mesh.axis_names if axis != self.pipe_axis]
         if not isinstance(self.zero_axis, str | None) or self.zero_axis not in (None, *others):
             raise JaxpipeError(

@@ -88,6 +88,10 @@ class Loop(Op):
       trained: The number of weights whose gradients the user asked for. It is 0 for evaluation.
       reductions: How each accumulator combines its micro-batches.
       placement: The rank of each chunk, from the cut pass on.
+      spans: Whether the first and the last chunk are *spanning*: all ranks run them together. In
+        `placement`, such a chunk has its neighbour's rank, where it meets the other chunks.
+      split_lengths: For each spanning chunk, the length of the dimensions that the ranks split in
+        it, such as the vocabulary's. The span pass chooses them.
       gradients: How many outputs of the body, at the end, are gradients.
       accumulator_of: For each output of the body, the position of its accumulator among the loop's
         results. The overlay pass lets outputs on different ranks share one.
@@ -98,6 +102,8 @@ class Loop(Op):
     trained: int
     reductions: tuple[Reduction, ...]
     placement: Placement = (0,)
+    spans: bool = False
+    split_lengths: tuple[int, ...] = ()
     gradients: int = 0
     accumulator_of: tuple[int, ...] = ()
 
@@ -157,9 +163,15 @@ class Loop(Op):
         """The position of the first gradient among the outputs of the body."""
         return len(self.body.outputs) - self.gradients
 
-    def rank_of(self, op: Op) -> int:
-        """The rank that runs `op`, an op of the body."""
-        return self.placement[Task.of(op).chunk]
+    @property
+    def spanning(self) -> tuple[int, ...]:
+        """The numbers of the spanning chunks."""
+        return (0, len(self.placement) - 1) if self.spans else ()
+
+    def rank_of(self, chunk: int | None) -> int | None:
+        """The rank that runs `chunk`, or None if all do."""
+        assert chunk is not None
+        return None if chunk in self.spanning else self.placement[chunk]
 
     def with_operands(self, operands: Sequence[Value]) -> Self:
         """The loop with other operands behind the inputs of its body."""

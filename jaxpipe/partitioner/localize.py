@@ -1,6 +1,6 @@
 """Rewriting each op for one device's parts, and resharding its operands to the layouts it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -52,12 +52,11 @@ def localize(
     return prune(scope.finish(results)), layouts
 
 
-def localize_body(context: Context, body: Program) -> Program:
-    """One device's form of a loop's `body`, with its inputs in their inferred layouts."""
-    inputs = [context.inferred.layout(value).without(context.pipe_axis) for value in body.inputs]
-    scope = Scope(context, body, inputs, on_one_rank=True, has_jobs=True)
-    _partition_ops(scope)
-    return _leave(scope, list(map(scope.layout, body.outputs)))
+def localize_body(context: Context, loop: Loop) -> Program:
+    """One device's form of the body of `loop`, with its inputs in their inferred layouts."""
+    inputs = [_in_loop(context, loop, value) for value in loop.body.inputs]
+    scope = _enter_loop(context, loop, loop.body, inputs)
+    return _leave(scope, list(map(scope.layout, loop.body.outputs)))
 
 
 def _tag_of(program: Program, value: Value) -> Tag:
@@ -75,14 +74,23 @@ def _partition_ops(scope: Scope, is_step: bool = False) -> None:
         else:
             _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
-            layout = scope.layout(value)
-            if layout.partial and not (
-                layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs)
-            ):
-                target = scope.context.inferred.layout(value)
-                if layout.rank is not None or scope.on_one_rank:
-                    target = target.without(scope.context.pipe_axis).on(layout.rank)
+            if target := _settled_result(scope, op, value, outputs):
                 scope.alias(value, value, scope.get(value, target, op.tag), op.tag)
+
+
+def _settled_result(scope: Scope, op: Op, value: Value, outputs: set[Value]) -> Layout | None:
+    """The layout that `value`, a result of `op`, must get at once, if it can't stay as it is."""
+    layout, pipe_axis = scope.layout(value), scope.context.pipe_axis
+    spans = scope.spans(op.tag)
+    for_a_rank = spans and not all(scope.spans(x.tag) for x in scope.program.consumers[value])
+    if not layout.partial:
+        return layout.without(pipe_axis) if for_a_rank else None
+    if layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs):
+        return None
+    target = scope.context.inferred.layout(value)
+    if for_a_rank or layout.rank is not None or (scope.on_one_rank and not spans):
+        return target.without(pipe_axis).on(layout.rank)
+    return target
 
 
 def _may_stay_partial(scope: Scope, op: Op, value: Value, outputs: set[Value]) -> bool:
@@ -205,11 +213,20 @@ def _stackable(scope: Scope, value: Value, like: Value, tag: Tag) -> Layout:
     return inferred.with_partial(kept)
 
 
+def _unused_inside(scope: Scope, op: Op) -> str | None:
+    """The pipe axis, if the bodies of `op` must leave it alone.
+
+    In a spanning chunk, only a scan may use it. Whether any other body runs can depend on data.
+    """
+    is_confined = scope.spans(op.tag) and not isinstance(op, Scan)
+    return scope.context.pipe_axis if is_confined else scope.excluded_axis(op.tag)
+
+
 def _shard_map(scope: Scope, op: ShardMap) -> None:
     rank = scope.rank(op.tag)
     operands, results = manual_layouts(op, scope.context.sizes)
     inputs = _get_all(scope, op, [layout.on(rank) for layout in operands])
-    local = ManualCall.of(op, scope.excluded_axis(op.tag))
+    local = ManualCall.of(op, _unused_inside(scope, op))
     _add(scope, local, inputs, [layout.on(rank) for layout in results])
 
 
@@ -239,12 +256,26 @@ def _join_stack(scope: Scope, op: JoinStack) -> None:
 
 def _enter(scope: Scope, op: Op, body: Program, layouts: Sequence[Layout]) -> Scope:
     """The scope of one of `op`'s bodies, with its ops partitioned."""
-    on_one_rank = scope.excluded_axis(op.tag) is not None or isinstance(op, Loop)
-    inner = Scope(
-        scope.context, body, [x.on(None) for x in layouts], on_one_rank, isinstance(op, Loop)
-    )
+    on_one_rank = _unused_inside(scope, op) is not None
+    all_span = scope.spans(op.tag) and not on_one_rank
+    inputs = [layout.on(None) for layout in layouts]
+    inner = Scope(scope.context, body, inputs, on_one_rank or all_span, all_span=all_span)
     _partition_ops(inner)
     return inner
+
+
+def _enter_loop(context: Context, loop: Loop, body: Program, layouts: Sequence[Layout]) -> Scope:
+    """Likewise for a `body` of `loop`."""
+    spanning: dict[int | None, int] = {chunk: loop.placement[chunk] for chunk in loop.spanning}
+    inner = Scope(context, body, [x.on(None) for x in layouts], True, True, spanning)
+    _partition_ops(inner)
+    return inner
+
+
+def _confined(scope: Scope, op: Op, layouts: Iterable[Layout]) -> list[Layout]:
+    """`layouts`, as the bodies of a `cond`, a call or a `while` can have them."""
+    axis = _unused_inside(scope, op) if scope.spans(op.tag) else None
+    return [layout.without(axis) for layout in layouts]
 
 
 def _leave(inner: Scope, layouts: Sequence[Layout]) -> Program:
@@ -265,16 +296,17 @@ def _sliced(layout: Layout) -> Layout:
 
 def _branches(scope: Scope, op: Cond | Call) -> None:
     """A call is a `cond` with one branch and no index."""
-    operands = [scope.settled(value, op.tag) for value in op.inputs]
+    operands = _confined(scope, op, (scope.settled(value, op.tag) for value in op.inputs))
     passed = operands[1:] if isinstance(op, Cond) else operands
-    results = [scope.inferred(value, op.tag) for value in op.outputs]
+    results = _confined(scope, op, (scope.inferred(value, op.tag) for value in op.outputs))
     bodies = tuple(_leave(_enter(scope, op, body, passed), results) for body in op.bodies)
     _add(scope, replace(op, bodies=bodies), _get_all(scope, op, operands), results)
 
 
 def _while(scope: Scope, op: While) -> None:
-    carries = [scope.inferred(value, op.tag) for value in op.parts(op.body.inputs).carries]
-    operands = [*(scope.settled(v, op.tag) for v in op.parts(op.inputs).consts), *carries]
+    consts, carried = op.parts(op.inputs).consts, op.parts(op.body.inputs).carries
+    carries = _confined(scope, op, (scope.inferred(value, op.tag) for value in carried))
+    operands = [*_confined(scope, op, (scope.settled(v, op.tag) for v in consts)), *carries]
     test, step = (_enter(scope, op, body, operands) for body in op.bodies)
     bodies = _leave(test, [Layout.replicated(0)]), _leave(step, carries)
     _add(scope, replace(op, bodies=bodies), _get_all(scope, op, operands), carries)
@@ -321,6 +353,13 @@ def _summed(inner: Scope, start: Value, end: Value, layout: Layout) -> Layout:
     return layout if readers or value is not end else layout.with_partial(axes - {*layout.sharded})
 
 
+def _in_loop(context: Context, loop: Loop, value: Value) -> Layout:
+    """The inferred layout of an input of a loop's body. Only spanning chunks can read it split."""
+    layout = context.inferred.layout(value)
+    spans = all(reader.tag.chunk in loop.spanning for reader in loop.body.consumers[value])
+    return layout if spans and loop.spans else layout.without(context.pipe_axis)
+
+
 def _loop(scope: Scope, op: Loop) -> None:
     """Weights go to the rank that reads them, and the batch is resharded once, before the loop."""
     pipe_axis, body = scope.context.pipe_axis, op.body
@@ -328,16 +367,18 @@ def _loop(scope: Scope, op: Loop) -> None:
     for i, (inner, outer) in enumerate(op.operands.items()):
         if i < op.shared:
             ranks = {reader.tag.rank for reader in body.consumers[inner]}
-            layout = scope.settled(outer, op.tag).without(pipe_axis)
+            layout = _in_loop(scope.context, op, inner)
+            if pipe_axis not in layout.sharded:
+                layout = scope.settled(outer, op.tag).without(pipe_axis)
             slices.append(layout)
             operands.append(layout.on(ranks.pop() if len(ranks) == 1 else None))
         else:
-            slices.append(scope.context.inferred.layout(inner).without(pipe_axis))
+            slices.append(_in_loop(scope.context, op, inner))
             operands.append(_stacked(slices[-1]))
 
     reductions = dict(zip(op.results, op.reductions, strict=True))
     marked = body.replacing(Result, lambda x: replace(x, linear=not reductions[x].is_extreme))
-    inside = _enter(scope, op, marked, slices)
+    inside = _enter_loop(scope.context, op, marked, slices)
     layouts = [inside.layout(value) for value in body.outputs]
     results = [
         (_stacked(layout) if reduction is Reduction.STACK else layout).on(result.tag.rank)

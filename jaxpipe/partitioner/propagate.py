@@ -2,17 +2,17 @@
 
 Axes spread along relations, forwards and backwards, in rounds. The batch goes first, so that where
 a weight is sharded on the same axis (FSDP), it is the weight that gets gathered. Then come the
-other layouts that were given. Last come the axes that only split state while it is not in use: the
-pipe axis and ZeRO's.
+other layouts that were given, and then the pipe axis within spanning chunks. Last come the axes
+that only split state while it is not in use: the pipe axis and ZeRO's.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxpipe.frontend.specs import constrained_dims
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Constraint, JoinStack, ShardMap, SplitStack
+from jaxpipe.ir.ops import Constraint, JoinStack, Scan, ShardMap, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.relations import Relation, alike, find_relations
@@ -63,7 +63,8 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
     given = {value: layout.dims for value, layout in requests.given.items()}
     stacks = [op.inputs[0] for op in program.ops if isinstance(op, SplitStack)]
     seeds = [*given.values(), *(dims for dims, _ in pins.values())]
-    if not (any(map(any, seeds)) or stacks or requests.split_at_rest or requests.zero_axis):
+    spanning = [loop for loop in program.find(Loop) if loop.split_lengths]
+    if not any([*map(any, seeds), stacks, spanning, requests.split_at_rest, requests.zero_axis]):
         return Inferred({}, (), ())
 
     relations = list(dict.fromkeys(find_relations(program)))  # Ops may share a body.
@@ -95,6 +96,8 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
         ]
         on_one_rank = {v for op in program.ops if op.tag.rank is not None for v in op.outputs}
         fixed = {value: range(value.ndim) for value in (*on_one_rank, *requests.batch)}
+        for loop in spanning:
+            _span(spread, loop, relations, pipe, batch_axes, fixed)
         for value in stacks:
             spread.add(value, pipe, [0])
         spread.run(whole_mesh, {pipe}, fixed)
@@ -111,6 +114,47 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
         fixed = {value: range(value.ndim) for value in (*program.inputs, *model)}
         spread.run(resting, {zero}, fixed)
     return Inferred({v: dims for v, dims in spread.dims.items() if any(dims)}, weights, batch_axes)
+
+
+def _span(
+    spread: "_Spread",
+    loop: Loop,
+    relations: Sequence[Relation],
+    pipe: str,
+    batch_axes: Collection[str],
+    fixed: Mapping[Value, Collection[int]],
+) -> None:
+    """Spreads `pipe` from the weights and gradients of a loop's spanning chunks.
+
+    The pipe axis goes before the batch's on a dimension, so that FSDP can gather those alone.
+    """
+    body = loop.body
+    lengths = dict(zip(loop.spanning, loop.split_lengths, strict=True))
+    seeds = [(value, op) for value in loop.shared_inputs for op in body.consumers[value]]
+    seeds += [(op.outputs[0], op) for op in loop.results[loop.first_gradient :]]
+    for value, op in seeds:
+        dims = list(spread.dims.get(value, ((),) * value.ndim))
+        found = [dim for dim, n in enumerate(value.shape) if n == lengths.get(op.tag.chunk)]
+        if found and not any(pipe in axes for axes in dims):
+            held = dims[found[-1]]
+            dims[found[-1]] = tuple(sorted((*held, pipe), key=lambda axis: axis in batch_axes))
+            if lengths[op.tag.chunk] % ways(dims[found[-1]], spread.sizes) == 0:
+                spread.dims[value] = tuple(dims)
+
+    ops = set(_with_scanned(op for op in body.ops if op.tag.chunk in lengths))
+    whole = {value: range(value.ndim) for value in body.inputs}
+    spread.run([relation for relation in relations if relation.op in ops], {pipe}, whole)
+    # From there it spreads out of the loop, to the weights and their gradients, but not back in.
+    whole |= {value: range(value.ndim) for value in (*body.outputs, *loop.stacked_operands)}
+    spread.run([relation for relation in relations if relation.op is loop], {pipe}, whole | fixed)
+
+
+def _with_scanned(ops: Iterable[Op]) -> Iterator[Op]:
+    """`ops`, and the ops in the bodies of those that are scans."""
+    for op in ops:
+        yield op
+        if isinstance(op, Scan):
+            yield from _with_scanned(op.body.ops)
 
 
 class _Spread:

@@ -4,7 +4,7 @@ A *form* of a value is one device's part of it in some layout. A value has the f
 made it, and gains others as it is resharded, which later ops can use too.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -45,6 +45,9 @@ class Scope:
       on_one_rank: Whether the whole program runs on one rank, as a chunk or inside an op on a rank.
       has_jobs: Whether the program is a micro-batch loop's body. A job then shares no reshard
         with another, which would take a stash.
+      spanning: The spanning chunks of such a body, each with the rank on which it finds the other
+        chunks' values. Their ops may use the pipe axis.
+      all_span: Whether the whole program is inside an op of a spanning chunk, and may use it too.
     """
 
     def __init__(
@@ -54,9 +57,12 @@ class Scope:
         inputs: Sequence[Layout],
         on_one_rank: bool = False,
         has_jobs: bool = False,
+        spanning: Mapping[int | None, int] | None = None,
+        all_span: bool = False,
     ) -> None:
         self.context, self.program = context, program
         self.on_one_rank, self.has_jobs = on_one_rank, has_jobs
+        self.spanning, self.all_span = spanning or {}, all_span
         self.builder = Builder()
         self.own = {v: self.local(v, x) for v, x in zip(program.inputs, inputs, strict=True)}
         self.inputs = list(self.own.values())
@@ -78,13 +84,31 @@ class Scope:
         """The rank of what an op with `tag` makes. Inside a rank, layouts don't repeat it."""
         return None if self.on_one_rank else tag.rank
 
+    def spans(self, tag: Tag) -> bool:
+        """Whether an op with `tag` belongs to a spanning chunk."""
+        return self.all_span or tag.chunk in self.spanning
+
     def excluded_axis(self, tag: Tag) -> str | None:
         """The pipe axis, if an op with `tag` runs on only one rank of it."""
-        return self.context.pipe_axis if self.on_one_rank or tag.rank is not None else None
+        on_one_rank = self.on_one_rank or tag.rank is not None
+        return self.context.pipe_axis if on_one_rank and not self.spans(tag) else None
 
     def forms(self, value: Value, tag: Tag) -> list[Value]:
         """The forms of `value` that an op with `tag` may use, its own first."""
-        return self._forms.setdefault((value, self.job(tag)), [self.own[value]])
+        key = value, self.job(tag)
+        if key not in self._forms:
+            maker = self.program.producers.get(value) if tag.chunk in self.spanning else None
+            is_on_a_rank = maker and not self.spans(maker.tag)
+            self._forms[key] = [self._spread(value, tag) if is_on_a_rank else self.own[value]]
+        return self._forms[key]
+
+    def _spread(self, value: Value, tag: Tag) -> Value:
+        """An ordinary chunk's `value`, brought to all ranks for a spanning chunk's op."""
+        axis, rank = self.context.pipe_axis, self.spanning[tag.chunk]
+        assert axis is not None
+        terms = self.local(value, self.layout(value).with_partial([axis]))
+        self.builder.add(FromRank((self.own[value],), (terms,), tag, pipe_axis=axis, rank=rank))
+        return self._reshard(value, terms, self.inferred(value, tag), tag)[-1]
 
     def as_seen_from(self, layout: Layout, rank: int | None) -> Layout:
         """`layout` as an op on `rank` sees it, which is without a rank.
@@ -141,7 +165,7 @@ class Scope:
 
         It also returns `partner`, in the form that must be used for that order to hold.
         """
-        held, partner = self.builder.add(Barrier.on([self.own[value], partner], tag))
+        held, partner = self.builder.add(Barrier.on([self.forms(value, tag)[0], partner], tag))
         return self._reshard(value, held, target, tag)[-1], partner
 
     def alias(self, new: Value, old: Value, form: Value, tag: Tag) -> None:

@@ -23,6 +23,7 @@ from jaxpipe.passes import (
     partition,
     place,
     schedule,
+    span,
     trace,
 )
 from jaxpipe.passes.compilation import Compilation, Fact
@@ -48,6 +49,7 @@ PASSES = (
     Pass("cut", cut.run, needs=_GLOBAL, leaves=_GLOBAL | _CHUNKS),
     Pass("differentiate", differentiate.run, needs=_GLOBAL | _CHUNKS, leaves=_GLOBAL | _JOBS),
     Pass("hoist", hoist.run, needs=_JOBS, leaves=_GLOBAL | _JOBS),
+    Pass("span", span.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("schedule", schedule.run, needs=_JOBS, leaves=_GLOBAL | _JOBS | Fact.TABLES),
     Pass("place", place.run, needs=_GLOBAL | _JOBS | Fact.TABLES, leaves=_GLOBAL | _PLACED),
     Pass("partition", partition.run, needs=_GLOBAL | _PLACED, leaves=_PLACED | Fact.LAYOUTS),

@@ -81,11 +81,11 @@ def _tables(compilation: Compilation) -> None:
                 raise BrokenProgram(loop, "is on several ranks, but has no table")
             continue
         table = loop.table
-        if (table.placement, table.microbatches) != (loop.placement, loop.microbatches):
+        chunks_agree = (table.placement, table.spans) == (loop.placement, loop.spans)
+        if not chunks_agree or table.microbatches != loop.microbatches:
             raise BrokenProgram(loop, "has a table for other chunks or micro-batches")
-        if not table.splits_backward and any(
-            op.tag.role is Role.WEIGHT_GRADIENT for op in loop.body.ops
-        ):
+        postponed = {op.tag.chunk for op in loop.body.ops if op.tag.role is Role.WEIGHT_GRADIENT}
+        if postponed and not (table.splits_backward and postponed.isdisjoint(loop.spanning)):
             raise BrokenProgram(loop, "has weight-gradient ops, but its table has no such jobs")
 
 
@@ -96,7 +96,7 @@ def _ranks(compilation: Compilation) -> None:
         raise BrokenProgram(None, "has an input or an output without a rank")
     for loop in compilation.program.find(Pipeline):
         for op in loop.body.ops:
-            if op.tag.rank != loop.rank_of(op):
+            if op.tag.rank != loop.rank_of(op.tag.chunk):
                 raise BrokenProgram(op, f"has rank {op.tag.rank}, which is not its chunk's")
 
 

@@ -9,8 +9,9 @@ It needs a partitioned program. It leaves one whose inputs and outputs are `Leaf
 values' layouts no longer say which rank they are on.
 """
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -80,10 +81,13 @@ def _overlay(program: Program, variables: dict[Value, Value], target: Target) ->
     needed_by: dict[Op, set[int]] = defaultdict(set)
     all_ranks = range(target.ranks)
     results: Sequence[Value]
+    sums = {op: pair for loop in program.find(Loop) for op, pair in _only_added(program, loop)}
     for original in program.ops:
         op = substitute(original, variables)
         if isinstance(op, Loop):
-            results = _overlay_loop(builder, op)
+            results = _overlay_loop(builder, op, dict(sums.values()))
+        elif original in sums:
+            results = op.inputs[:1]
         elif isinstance(op, ToRanks | ByRank) and len(set(op.inputs)) == 1:
             results = [op.inputs[0]] * len(op.outputs)
         else:
@@ -127,8 +131,32 @@ def _join(
     return builder.add(op)[0]
 
 
-def _overlay_loop(builder: Builder, loop: Loop) -> list[Value]:
-    """Adds `loop`, in which ranks now share inputs for their weights, and share accumulators."""
+def _only_added(program: Program, loop: Loop) -> Iterator[tuple[Op, tuple[Value, Value]]]:
+    """The additions of two gradients that nothing else reads, as of a tied table that spans.
+
+    Each comes with the later of the loop's two results, and the earlier.
+    """
+    each = list(zip(loop.outputs, loop.results, loop.reductions, strict=True))[
+        loop.first_gradient :
+    ]
+    sums = [
+        value
+        for value, result, reduction in each
+        if result.tag.chunk in loop.spanning and reduction.is_sum and value not in program.outputs
+    ]
+    for first, second in itertools.combinations(sums, 2):
+        readers = {*program.consumers[first], *program.consumers[second]}
+        if len(readers) == 1 and (op := readers.pop()).name == "add":
+            forms = {(value.type, value.layout) for value in (first, second, *op.outputs)}
+            if len(forms) == 1 and set(op.inputs) == {first, second}:
+                yield op, (second, first)
+
+
+def _overlay_loop(builder: Builder, loop: Loop, added_to: Mapping[Value, Value]) -> list[Value]:
+    """Adds `loop`, in which ranks now share inputs for their weights, and share accumulators.
+
+    A result in `added_to` is summed in the accumulator of the one that it maps to.
+    """
     first_input: dict[Value, Value] = {}  # For each variable among the shared operands.
     shared = zip(loop.shared_inputs, loop.shared_operands, strict=True)
     merged = {inner: first_input.setdefault(outer, inner) for inner, outer in shared}
@@ -140,8 +168,11 @@ def _overlay_loop(builder: Builder, loop: Loop) -> list[Value]:
     accumulator_of: list[int] = []
     kept: list[int] = []
     for i, (result, value) in enumerate(zip(loop.results, loop.outputs, strict=True)):
-        layout = value.layout and value.layout.on(None)
-        key = loop.reductions[i], value.type, layout, i >= loop.first_gradient
+        if value in added_to:
+            accumulator_of.append(accumulator_of[loop.outputs.index(added_to[value])])
+            continue
+        layout, spans = value.layout and value.layout.on(None), result.tag.rank is None
+        key = loop.reductions[i], value.type, layout, i >= loop.first_gradient, spans
         position = positions.setdefault((key, counts[key, result.tag.rank]), len(positions))
         counts[key, result.tag.rank] += 1
         accumulator_of.append(position)

@@ -28,7 +28,7 @@ class Rough:
 
     @cached_property
     def _inferred(self) -> Inferred:
-        """Only what leads to the loop is looked at. ZeRO and the pipe axis stop outside it."""
+        """Only what leads to the loop is looked at. ZeRO stops outside it."""
         compilation, program = self.compilation, self.compilation.program
         ops = [*ancestors(program.ops, self.loop.inputs), self.loop]
         given = zip(program.inputs, compilation.requested_inputs, strict=True)
@@ -43,19 +43,23 @@ class Rough:
         )
 
     def nbytes(self, value: Value) -> int:
-        """The size of one device's part of `value`. One that the loop lacks counts as whole."""
+        """The size of `value` on a device of one rank. One that the loop lacks is whole."""
         if value not in self._inferred.dims:
             return value.nbytes
-        return value.nbytes // ways(self._inferred.layout(value).sharded, self._sizes)
+        layout = self._inferred.layout(value).without(self.compilation.target.pipe_axis)
+        return value.nbytes // ways(layout.sharded, self._sizes)
+
+    def parts(self, value: Value, dim: int) -> int:
+        """Into how many parts a dimension of `value` is split."""
+        return ways(self._inferred.layout(value).dims[dim], self._sizes)
 
     def on_a_device(self, body: Program) -> Program:
         """`body`, which has the inputs of the loop's, with local shapes and its collectives."""
         if not self._inferred.dims:
             return body
-        like = Program((), (replace(self.loop, bodies=(body,)),), ())
-        pipe_axis = self.compilation.target.pipe_axis
-        context = Context(self._sizes, pipe_axis, self._inferred, gradient_terms(like))
-        return localize_body(context, body)
+        loop, pipe_axis = replace(self.loop, bodies=(body,)), self.compilation.target.pipe_axis
+        terms = gradient_terms(Program((), (loop,), ()))
+        return localize_body(Context(self._sizes, pipe_axis, self._inferred, terms), loop)
 
     @property
     def _sizes(self) -> Sizes:

@@ -26,7 +26,7 @@ _COPIES = 3
 _MOVED = {
     "dealt": "Cut the stack evenly. With several chunks on a rank, store it as "
     "[chunks, layers / chunks, ...].",
-    "tied": "Untie them.",
+    "tied": "Use span=True, or untie them.",
     "on another rank": "Use the cut of the step that placed them.",
 }
 """The way out for each reason to move weights between ranks that has one."""
@@ -74,7 +74,7 @@ class Adviser:
         for loop in self.timed.loops:
             if not (isinstance(loop.op, Pipeline) and (costs := loop.costs)):
                 continue
-            table, where, even = loop.op.table, loop.op.tag.where, _with_equal_chunks(costs)
+            table, where, even = loop.op.table, loop.op.tag.where, _evened(loop.op, costs)
             yield Avoidable(
                 loop.seconds - simulate(table, even).duration,
                 "ranks wait for the slowest chunk",
@@ -86,7 +86,7 @@ class Adviser:
             ways_out = []
             if all(value.shape[0] > 1 for value in loop.op.sliced_inputs if value.ndim):
                 ways_out.append("more micro-batches")
-            if len(table.placement) == table.ranks:
+            if len(table.placement) - len(loop.op.spanning) == table.ranks:
                 ways_out.append("several chunks on each rank")
             if ways_out:
                 bubble = statistics.fmean(simulate(table, replace(even, tick=0, hand_off=0)).idle)
@@ -150,7 +150,7 @@ class Adviser:
         links = self._links
         sums = [charge for charge in self.timed.model_charges if charge.op.name == "psum"]
         for axes in dict.fromkeys(charge.axes for charge in sums):
-            if links.nodes_spanned(axes) > 1:
+            if links.nodes_spanned(axes) > 1 and self.compilation.target.pipe_axis not in axes:
                 yield _avoidable(
                     [charge for charge in sums if charge.axes == axes],
                     f"the model's all-reduces over {','.join(axes)} cross nodes",
@@ -200,18 +200,14 @@ class Adviser:
         return self.compilation.target.timer.links
 
 
-def _with_equal_chunks(costs: Costs) -> Costs:
-    def even(times: Sequence[float]) -> tuple[float, ...]:
-        return (statistics.fmean(times),) * len(times)
+def _evened(loop: Loop, costs: Costs) -> Costs:
+    """`costs`, if all chunks but the spanning ones took equally long."""
 
-    backward = even(costs.backward)
-    return replace(
-        costs,
-        forward=even(costs.forward),
-        backward=backward,
-        weight=even(costs.weight),
-        whole=backward,
-    )
+    def even(times: Sequence[float]) -> tuple[float, ...]:
+        mean = statistics.fmean(x for i, x in enumerate(times) if i not in loop.spanning)
+        return tuple(x if i in loop.spanning else mean for i, x in enumerate(times))
+
+    return costs.mapped(even)
 
 
 def _residual_bytes(program: Program) -> float:

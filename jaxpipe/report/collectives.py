@@ -129,8 +129,8 @@ def _loop(loop: Loop, context: _Context, messenger: Messenger) -> Iterator[Colle
             yield from _walk([op], context._replace(phase=PHASES[Task.of(op).kind]), messenger)
         return
     for routine in loop.plan.routines:
-        tasks = Counter(loop.placement[task.chunk] for task in routine.tasks)
-        runs = tuple(n * tasks[rank] for rank, n in enumerate(context.runs))
+        tasks = Counter(loop.rank_of(task.chunk) for task in routine.tasks)
+        runs = tuple(n * (tasks[rank] + tasks[None]) for rank, n in enumerate(context.runs))
         phase = PHASES[routine.first_task.kind]
         yield from _walk(routine.program.ops, _Context(phase, runs), messenger)
     yield from _hand_offs(loop, len(context.runs), messenger)

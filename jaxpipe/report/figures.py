@@ -17,6 +17,7 @@ class Chunk:
       layers: For the path of each stack of layers, those that it runs.
       cost: Estimated operations for one micro-batch, with memory traffic and collectives counted
         in: its seconds on one device, times the hardware's `flops`.
+      spans: Whether all ranks share its work. Each of them then lists it.
     """
 
     loop: int
@@ -24,6 +25,7 @@ class Chunk:
     weights: tuple[str, ...]
     layers: Mapping[str, tuple[int, ...]]
     cost: int
+    spans: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpipe.backend.allocation import job_ticks
+from jaxpipe.backend.allocation import Route, job_ticks
 from jaxpipe.backend.tick_plan import TickPlan
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.loop import Loop, Pipeline
@@ -44,11 +44,10 @@ def gradients(compilation: Compilation) -> Footprint:
     needed, allocated = [0] * compilation.target.ranks, 0
     for loop in compilation.program.find(Loop):
         positions = loop.accumulator_of[loop.first_gradient :]
-        for result, position in zip(loop.results[loop.first_gradient :], positions, strict=True):
-            for rank in (
-                [loop.rank_of(result)] if isinstance(loop, Pipeline) else range(len(needed))
-            ):
-                needed[rank] += loop.outputs[position].nbytes
+        results = loop.results[loop.first_gradient :]
+        for position, rank in set(zip(positions, (op.tag.rank for op in results), strict=True)):
+            for each in range(len(needed)) if rank is None else [rank]:
+                needed[each] += loop.outputs[position].nbytes
         allocated += accumulator_bytes(loop, set(positions))
     return Footprint(needed, allocated)
 
@@ -77,10 +76,11 @@ def _most_waiting(plan: TickPlan) -> np.ndarray:
     changes = np.zeros((len(table.ticks) + 1, table.ranks), np.int64)
     for saved in plan.allocation.places:
         nbytes = sum(value.nbytes for value in saved.values)
-        for microbatch in range(table.microbatches):
+        ranks = slice(None) if saved.rank is None else saved.rank
+        for microbatch in range(table.microbatches) if saved.route is not Route.ONLY_OUTBOX else ():
             life = saved.lifetime(microbatch, ticks)
-            changes[life.stored, saved.rank] += nbytes
-            changes[life.last_read + 1, saved.rank] -= nbytes
+            changes[life.stored, ranks] += nbytes
+            changes[life.last_read + 1, ranks] -= nbytes
     return changes.cumsum(0).max(0)
 
 

@@ -82,8 +82,8 @@ class Plan(Figures):
         (False, True)
 
         Args:
-          after: "trace", "cut", "differentiate", "hoist", "schedule", "place", "partition",
-            "overlay", "combine" or "lower". The last gives what every device runs.
+          after: "trace", "cut", "differentiate", "hoist", "span", "schedule", "place",
+            "partition", "overlay", "combine" or "lower". The last gives what every device runs.
 
         Returns:
           Text with one op on each line, followed by its role, chunk and rank.
@@ -196,10 +196,13 @@ def _chunks(
         costs: Counter[int] = Counter()
         for task, charges in loop.tasks.items():
             costs[task.chunk] += round(rate * total(charges))
-        for index, (rank, reading) in enumerate(zip(loop.op.placement, each, strict=True)):
+        for index, reading in enumerate(each):
             whole = tuple(paths[leaf] for leaf in sorted(reading.whole))
             layers = {paths[leaf]: tuple(sorted(n)) for leaf, n in sorted(reading.layers.items())}
-            chunks[rank].append(Chunk(number, index, whole, layers, costs[index]))
+            rank = loop.op.rank_of(index)
+            chunk = Chunk(number, index, whole, layers, costs[index], spans=rank is None)
+            for own in [chunks[rank]] if rank is not None else chunks if chunk.cost else ():
+                own.append(chunk)
     return chunks
 
 

@@ -35,8 +35,11 @@ class TimedLoop:
     @property
     def charges(self) -> list[Charge]:
         """Those of all jobs, for the average rank."""
-        runs = self.op.microbatches / (max(self.op.placement) + 1)
-        return [x._replace(seconds=runs * x.seconds) for each in self.tasks.values() for x in each]
+        loop, found = self.op, list[Charge]()
+        for task, charges in self.tasks.items():
+            share = 1 if task.chunk in loop.spanning else 1 / (max(loop.placement) + 1)
+            found += [x._replace(seconds=share * loop.microbatches * x.seconds) for x in charges]
+        return found
 
     @property
     def waiting(self) -> float:

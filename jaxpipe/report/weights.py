@@ -106,11 +106,11 @@ def find_transfers(
                 time = messenger.links.seconds(kind, axes, operand.nbytes)
                 seconds[leaves, axes] += share * runs * time
 
-    readers: dict[int, set[int]] = defaultdict(set)
+    readers: dict[int, set[int | None]] = defaultdict(set)
     for loop, chunks in zip(program.find(Loop), readings, strict=True):
-        for rank, reading in zip(loop.placement, chunks, strict=True):
+        for chunk, reading in enumerate(chunks):
             for leaf in reading.leaves:
-                readers[leaf].add(rank)
+                readers[leaf].add(loop.rank_of(chunk))
     stacks = {leaf for chunks in readings for reading in chunks for leaf in reading.layers}
 
     def reason(leaves: Leaves) -> str:

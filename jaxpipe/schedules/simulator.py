@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxpipe.errors import JaxpipeError
@@ -44,6 +44,13 @@ class Costs:
             sums = tuple(b + w for b, w in zip(self.backward, self.weight, strict=True))
             object.__setattr__(self, "whole", sums)
 
+    def mapped(self, change: Callable[[tuple[float, ...]], tuple[float, ...]]) -> "Costs":
+        """These costs, with a `change` to the chunks' times for each kind of job."""
+        assert self.whole is not None
+        times = self.forward, self.backward, self.weight, self.whole
+        forward, backward, weight, whole = map(change, times)
+        return replace(self, forward=forward, backward=backward, weight=weight, whole=whole)
+
 
 class Span(NamedTuple):
     """When a job starts and ends in a simulation, and on which rank."""
@@ -83,7 +90,19 @@ def simulate(table: Table, costs: Costs) -> Timeline:
     spans: list[Span] = []
     busy = [0.0] * table.ranks
     now, waits = 0.0, []
-    for tick, (before, running, after) in zip(table.ticks, _tick_times(table, costs), strict=True):
+
+    def on_all_ranks(jobs: Sequence[Job], start: float) -> float:
+        for job in jobs:
+            time = times[job.kind][job.chunk]
+            for rank in range(table.ranks) if time else ():
+                spans.append(Span(rank, job, start, start + time))
+                busy[rank] += time
+            start += time
+        return start
+
+    each = zip(table.before, table.ticks, table.after, _tick_times(table, costs), strict=True)
+    for first, tick, last, (before, running, after) in each:
+        now = on_all_ranks(first, now)
         start = now + before
         for rank, job in enumerate(tick):
             if job:
@@ -92,7 +111,7 @@ def simulate(table: Table, costs: Costs) -> Timeline:
                 busy[rank] += time
         end = start + running
         waits += [wait for wait in ((now, start), (end, end + after)) if wait[0] < wait[1]]
-        now = end + after
+        now = on_all_ranks(last, end + after)
     return Timeline(
         duration=now,
         idle=tuple(now - time for time in busy),
@@ -106,7 +125,8 @@ def simulate(table: Table, costs: Costs) -> Timeline:
 def duration(table: Table, costs: Costs) -> float:
     """The `duration` of `simulate`, computed faster, for comparing tables.
 
-    It is rounded, so that floating-point error doesn't decide between equally fast tables.
+    It is rounded, so that floating-point error doesn't decide between equally fast tables. It
+    leaves out spanning jobs, which add the same to every table.
     """
     total = math.fsum(map(sum, _tick_times(table, costs)))
     return float(f"{total:.10g}")
@@ -144,7 +164,7 @@ def _job_times(table: Table, costs: Costs) -> Mapping[Kind, tuple[float, ...]]:
 
 def _peak_activations(table: Table) -> tuple[float, ...]:
     freeing_kind = "W" if table.splits_backward else "B"
-    chunks_on_rank = Counter(table.placement)
+    chunks_on_rank = Counter(table.placement[1:-1] if table.spans else table.placement)
     peaks = []
     for rank, order in enumerate(zip(*table.ticks, strict=True)):
         live = peak = 0

@@ -1,13 +1,18 @@
 """A schedule with every job assigned to a tick. The compiled loop steps through such a table."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from jaxpipe.schedules.jobs import Job
+from jaxpipe.schedules.jobs import Job, Kind
 
 Ticks = tuple[tuple[Job | None, ...], ...]
+
+
+def with_ends(placement: tuple[int, ...]) -> tuple[int, ...]:
+    """`placement` with two spanning chunks, each of which has the rank of its neighbour."""
+    return placement[0], *placement, placement[-1]
 
 
 class Urgency(enum.Enum):
@@ -23,11 +28,57 @@ class Table:
     """`ticks[t][rank]` is the job that `rank` runs in tick `t`, or None.
 
     A job comes at least one tick after those it depends on. `placement` is the rank of each chunk.
+
+    If the table `spans`, the first and the last chunk are *spanning*: all ranks run their jobs
+    together. Those jobs are not in `ticks`. Each runs right `before` or `after` a job of the
+    neighbouring chunk, whose rank the spanning chunk has in `placement`.
     """
 
     name: str
     placement: tuple[int, ...]
     ticks: Ticks = field(repr=False)
+    spans: bool = False
+
+    def with_spanning_ends(self) -> "Table":
+        """This table, for a model with a spanning chunk before its chunks, and one after them."""
+        ticks = tuple(
+            tuple(job and Job(job.kind, job.chunk + 1, job.microbatch) for job in tick)
+            for tick in self.ticks
+        )
+        return Table(self.name, with_ends(self.placement), ticks, spans=True)
+
+    @cached_property
+    def before(self) -> Sequence[Sequence[Job]]:
+        """For each tick, the spanning jobs that run first: the embedding's forward pass."""
+        return self._spanning_jobs({("F", 1): [("F", 0)]})
+
+    @cached_property
+    def after(self) -> Sequence[Sequence[Job]]:
+        """For each tick, the spanning jobs that run last: the head's, and the embedding's B."""
+        last = len(self.placement) - 1
+        trains = any(job.kind == "B" for job in self._jobs())
+        head: list[tuple[Kind, int]] = [("F", last), ("B", last)] if trains else [("F", last)]
+        return self._spanning_jobs({("F", last - 1): head, ("B", 1): [("B", 0)]})
+
+    def _spanning_jobs(
+        self, beside: Mapping[tuple[Kind, int], Sequence[tuple[Kind, int]]]
+    ) -> Sequence[Sequence[Job]]:
+        """In each tick, the jobs that go `beside` those that it has, on the same micro-batches."""
+        if not self.spans:
+            return [()] * len(self.ticks)
+        return [
+            [
+                Job(kind, chunk, job.microbatch)
+                for neighbour, tasks in beside.items()
+                for job in tick
+                if job and job[:2] == neighbour
+                for kind, chunk in tasks
+            ]
+            for tick in self.ticks
+        ]
+
+    def is_spanning(self, chunk: int) -> bool:
+        return self.spans and chunk in (0, len(self.placement) - 1)
 
     @property
     def ranks(self) -> int:

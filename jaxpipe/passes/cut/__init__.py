@@ -1,8 +1,9 @@
 """The cut pass: gives every op in a micro-batch loop its chunk.
 
 It needs the traced loops. `graph` lines their heavy ops up, `segments` finds where that line may be
-cut, and `choice` assigns the segments to chunks, by their `prices`. A scan over layers that spans
-several chunks is then cut into shorter ones, by `layers`.
+cut, and `choice` assigns the segments to chunks, by their `prices`. `ends` may first set the
+embedding and the head aside, for all ranks to share. A scan over layers that lies in several chunks
+is then cut into shorter ones, by `layers`.
 
 It leaves each loop with its `placement`, and a `Result` op for each output. Ops that read only
 weights may have no chunk: they will run once, outside the loop. The other ops that `graph` left out
@@ -13,6 +14,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut
@@ -30,6 +32,7 @@ from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, descendants, prune, select, substitute
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut
+from jaxpipe.passes.cut.ends import choose_with_ends
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks, unroll_outer_scans
 from jaxpipe.passes.cut.prices import Prices
@@ -132,14 +135,16 @@ def _cut_loop(
     prices = Prices(compilation, loop.with_bodies(body), active)
     graph = build_graph(body, known, active, prices.of if len(placement) > 1 else lambda _: 0.0)
     placements = [placement] if trained else [placement, *_usual_placements(max(placement) + 1)]
-    choice = choose_cut(body, graph, how, placements, loop.microbatches, prices)
+    choose = partial(choose_cut, body, cut=how, placements=placements, prices=prices)
+    span = compilation.options.span if any(placement) else False
+    choice = choose_with_ends(graph, how, span, len(placement), prices, choose)
     body = _tag_nodes(body, graph, choice, movable(body.ops, shared, active))
     if any(choice.placement):
         body = split_indexed_stacks(
             prune(body), choice.placement, movable(body.ops, shared, active)
         )
     body = _tag_the_rest(prune(body), shared, trained, len(choice.placement))
-    return loop.with_bodies(body, placement=choice.placement)
+    return loop.with_bodies(body, placement=choice.placement, spans=choice.spans)
 
 
 def _usual_placements(ranks: int) -> list[Placement]:

@@ -37,11 +37,15 @@ class TooFewSegments(JaxpipeError):
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """The chunk of each node, the rank of each chunk, and the cost of the slowest chunk."""
+    """The chunk of each node, the rank of each chunk, and the cost of the slowest chunk.
+
+    If it `spans`, the first and the last chunk are spanning, and don't count as the slowest.
+    """
 
     chunks: Sequence[int]
     placement: Placement
     slowest: float
+    spans: bool = False
 
 
 def choose_cut(
@@ -49,7 +53,6 @@ def choose_cut(
     graph: Graph,
     cut: Cut,
     placements: Sequence[Placement],
-    microbatches: int,
     prices: Prices,
 ) -> Choice:
     """Chooses the chunk of each node of `graph`, as the user's `cut` says.
@@ -86,7 +89,7 @@ def choose_cut(
     # Stacked layers that are cut evenly needn't move, which can make up for a less balanced cut.
     if even and (in_place := _best(graph, options, placement, _on_ranks(even, placement))):
         scans = {node.op: node.stacked_inputs for node in even}
-        jobs = microbatches * len(placement) / ranks
+        jobs = prices.microbatches * len(placement) / ranks
         moving = prices.moving(value for stacked in scans.values() for value in stacked)
         if jobs * in_place.slowest <= _WORTH_MOVING_LAYERS * jobs * free.slowest + moving:
             return in_place
@@ -109,6 +112,9 @@ def _best(
         segments = between(graph, option.positions)
         if option.is_narrow and (by_depth := side_by_side(graph, segments, len(placement))):
             segments, is_side_by_side = by_depth, True
+        if graph.left_out:
+            kept = ([node for node in each if node not in graph.left_out] for each in segments)
+            segments = list(filter(None, kept))
         matrix = np.ones((len(segments), len(placement)), bool)
         for row, segment in zip(matrix, segments, strict=True):
             for node in segment:

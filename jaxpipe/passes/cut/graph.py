@@ -79,12 +79,13 @@ class Graph:
     """The nodes in program order, and the links between them.
 
     *Position* `k` is the place just before node `k`. `marks` are the positions of the user's calls
-    of `boundary`.
+    of `boundary`. The nodes that are `left_out` are in spanning chunks, and in no segment.
     """
 
     nodes: Sequence[Node]
     links: Sequence[Link]
     marks: Sequence[int]
+    left_out: frozenset[int] = frozenset()
 
     @cached_property
     def crossing(self) -> tuple[np.ndarray, np.ndarray]:

@@ -9,12 +9,17 @@ from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.jaxprs import ONLY_FOR_DERIVATIVES
 from jaxpipe.ir.layout import ways
 from jaxpipe.ir.loop import TracedLoop
-from jaxpipe.ir.ops import CustomDerivative
+from jaxpipe.ir.ops import Constraint, CustomDerivative, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, rewrite
+from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.rough import Rough
+from jaxpipe.sharding.rules import rule_for
 from jaxpipe.target.timer import Charge
+
+_KERNELS = 3
+"""An op and its backward pass take about this many kernels, however small a device's part is."""
 
 
 class Prices:
@@ -22,7 +27,7 @@ class Prices:
 
     def __init__(self, compilation: Compilation, loop: TracedLoop, active: Collection[Value]):
         self._compilation, self._loop, self._active = compilation, loop, active
-        self._target = compilation.target
+        self._target, self.microbatches = compilation.target, loop.microbatches
         self._origins: dict[int, tuple[Tag, Op]] = {}
 
     def of(self, op: Op) -> float:
@@ -39,7 +44,42 @@ class Prices:
         zero_axis = self._compilation.options.zero_axis
         pipe, zero = ((axis,) if axis else () for axis in (target.pipe_axis, zero_axis))
         gather = links.seconds("all_gather", zero, nbytes / ways(zero, target.sizes))
-        return 2 * (links.seconds("all_to_all", pipe, nbytes) + self._loop.microbatches * gather)
+        return 2 * (links.seconds("all_to_all", pipe, nbytes) + self.microbatches * gather)
+
+    def on_all_ranks(self, ops: Sequence[Op]) -> float:
+        """One micro-batch's time in `ops` as a spanning chunk.
+
+        The ranks split the longest dimension of its largest weight. Each of them runs all of an op
+        that lacks that dimension, or that needs it whole.
+        """
+        weights = [v for op in ops for v in op.inputs if v in self._same and v.ndim]
+        length = max(max(weights, key=lambda v: v.size).shape) if weights else None
+        ranks, seconds = self._target.ranks, 0.0
+        for op in ops:
+            cost, long = self.of(op), [v for v in (*op.inputs, *op.outputs) if length in v.shape]
+            if long and _splits(op, length):
+                latency = min(cost, _KERNELS * self._target.timer.hardware.kernel_latency)
+                seconds += latency + (cost - latency) / ranks
+                seconds += self._over_ranks("psum", 0) if op.has(Trait.REDUCES) else 0
+            else:
+                gathered = sum(map(self._rough.nbytes, long)) / ranks
+                seconds += cost + (self._over_ranks("all_gather", gathered) if long else 0)
+        return seconds
+
+    def spreading(self, values: Iterable[Value]) -> float:
+        """The time to take `values` into or out of a spanning chunk, and their cotangents back."""
+        return sum(
+            (1 + (value in self._active)) * self._over_ranks("psum", self._rough.nbytes(value))
+            for value in values
+        )
+
+    def _over_ranks(self, collective: str, nbytes: float) -> float:
+        assert self._target.pipe_axis is not None
+        return self._target.timer.links.seconds(collective, (self._target.pipe_axis,), nbytes)
+
+    @cached_property
+    def _same(self) -> Collection[Value]:
+        return invariant(self._loop.body.ops, self._loop.shared_inputs)
 
     @cached_property
     def _rough(self) -> Rough:
@@ -57,9 +97,8 @@ class Prices:
                     seconds[payer] += time
 
         # A weight's gradient is read again, and added to an accumulator in float32.
-        same = invariant(body.ops, self._loop.shared_inputs)
         for op in body.ops:
-            for weight in (v for v in op.inputs if v in self._active and v in same):
+            for weight in (v for v in op.inputs if v in self._active and v in self._same):
                 passes = 1 + 2 * max(4 / weight.itemsize, 1)
                 seconds[op] += timer.memory_seconds(passes * rough.nbytes(weight))
         return seconds
@@ -91,3 +130,20 @@ class Prices:
 
         originals = {op.outputs: op for op in program.ops}  # `rewrite` may give the rule a copy.
         return rewrite(program, rule)
+
+
+def _splits(op: Op, length: int | None) -> bool:
+    """Whether devices can share the work of `op` along its operands' dimensions of `length`."""
+    if isinstance(op, Scan | CustomDerivative):
+        return all(_splits(inner, length) for inner in op.body.ops)
+    if not any(length in value.shape for value in op.inputs):
+        return True
+    if isinstance(op, Constraint) or op.name in ("argmax", "argmin", *ONLY_FOR_DERIVATIVES):
+        return True
+    rule = rule_for(op)
+    return rule is not None and all(
+        label is not None
+        for value, labels in zip(op.inputs, rule.operands, strict=True)
+        for n, label in zip(value.shape, labels, strict=True)
+        if n == length
+    )

@@ -145,8 +145,8 @@ def _differentiate_loop(
             body.cotangents[loss] = builder.call(lambda x, t=loss.dtype: [x.astype(t)], [seed], tag)
             body.backward += builder.ops
         # The last chunk's backward job follows its forward job at once. Under remat, the backward
-        # job does both, and nothing has to be computed twice.
-        one_job = bool(remat) and number == last
+        # job does both, and nothing has to be computed twice. A spanning one needs no stash then.
+        one_job = (bool(remat) or loop.spans) and number == last
         body.add_chunk(chunk, tag, False if one_job else remat, one_job)
 
     operands = {seed: loop.seed, **dict(zip(prologue.outputs, prepared, strict=True))}

@@ -68,7 +68,7 @@ def run(compilation: Compilation) -> Compilation:
 
 
 def _with_ranks(loop: Loop) -> Loop:
-    ops = [op.tagged(rank=loop.rank_of(op)) for op in loop.body.ops]
+    ops = [op.tagged(rank=loop.rank_of(op.tag.chunk)) for op in loop.body.ops]
     return loop.with_bodies(loop.body.with_ops(ops))
 
 

@@ -47,7 +47,7 @@ class _Bodies:
 
     @cached_property
     def split(self) -> Program:
-        body = split_backward(self.unsplit, self.rough.loop.gradients)
+        body = split_backward(self.unsplit, self.rough.loop.gradients, self.rough.loop.spanning)
         return self._thinned(body, Role.WEIGHT_GRADIENT)
 
     def of(self, table: Table) -> Program:
@@ -58,7 +58,10 @@ class _Bodies:
 
 
 def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop:
-    placement, length, wanted = loop.placement, loop.microbatches, compilation.options.schedule
+    """Schedules know nothing of spanning chunks. Those are added to the finished table."""
+    ordinary = slice(1, -1) if loop.spans else slice(None)
+    placement, length = loop.placement[ordinary], loop.microbatches
+    wanted = compilation.options.schedule
     ranks = max(placement) + 1
     if loop.trained and isinstance(wanted, Schedule) and wanted.microbatches != length:
         message = (
@@ -74,10 +77,13 @@ def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop
 
     def costs() -> Costs:
         unsplit, split = (loop.with_bodies(on_a_device(b)) for b in (bodies.unsplit, bodies.split))
-        return estimate_costs(unsplit, split, compilation.target)
+        return estimate_costs(unsplit, split, compilation.target).mapped(lambda x: x[ordinary])
+
+    def whole(table: Table) -> Table:
+        return table.with_spanning_ends() if loop.spans else table
 
     def memory(table: Table) -> int:
-        return allocate(on_a_device(bodies.of(table)), table, flat_row=()).nbytes
+        return allocate(on_a_device(bodies.of(table)), whole(table), flat_row=()).nbytes
 
     if not loop.trained:
         table = schedules.forward_only(placement, length)
@@ -89,5 +95,5 @@ def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop
         ones = (1.0,) * len(placement)
         given = costs() if schedules.goes_by_costs(wanted) else Costs(ones, ones, ones)
         table = schedules.build(wanted, ranks, chunks, length, given)
-    body = bodies.of(table)
+    body, table = bodies.of(table), whole(table)
     return loop.specialized(Pipeline, bodies=(body,), placement=table.placement, table=table)

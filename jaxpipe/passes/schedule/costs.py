@@ -24,7 +24,7 @@ def estimate_costs(unsplit: Loop, split: Loop, target: Target) -> Costs:
         weight=tuple(parts[Task("W", chunk)] for chunk in chunks),
         whole=tuple(whole[Task("B", chunk)] for chunk in chunks),
         tick=timer.tick_seconds,
-        hand_off=timer.links.seconds("ppermute", (target.pipe_axis,), _most_sent(unsplit.body)),
+        hand_off=timer.links.seconds("ppermute", (target.pipe_axis,), _most_sent(unsplit)),
         overlaps=target.platform.overlaps_hand_offs,
     )
 
@@ -69,10 +69,10 @@ def _job(loop: Loop, task: Task, ops: Sequence[Op], summed: Mapping[Value, Value
     )
 
 
-def _most_sent(body: Program) -> int:
-    """The most bytes that one task hands to other chunks."""
-    sent: Counter[Task] = Counter()
-    for op in body.ops:
+def _most_sent(loop: Loop) -> int:
+    """The most bytes that one task hands to other chunks. A spanning one sends nothing."""
+    body, sent = loop.body, Counter[Task]()
+    for op in (op for op in body.ops if op.tag.chunk not in loop.spanning):
         for value in op.outputs:
             if any(reader.tag.chunk != op.tag.chunk for reader in body.consumers[value]):
                 sent[Task.of(op)] += value.nbytes

@@ -15,14 +15,16 @@ from jaxpipe.ir.rewrite import alike_once, free_values, prune, substitute
 from jaxpipe.ir.traits import Trait
 
 
-def split_backward(body: Program, gradients: int) -> Program:
+def split_backward(body: Program, gradients: int, spanning: Collection[int]) -> Program:
     """`body`, with the backward ops that can wait given the role `WEIGHT_GRADIENT`.
 
-    The last `gradients` outputs of `body` are the weights' gradients.
+    The last `gradients` outputs of `body` are the weights' gradients. No schedule has a place for
+    those of the `spanning` chunks, so they don't wait.
     """
     count = len(body.outputs) - gradients
     awaited = set(body.outputs[:count])
     for op in body.ops:
+        awaited.update(op.outputs if op.tag.chunk in spanning else ())
         awaited.update(
             value
             for value in op.inputs

@@ -1,0 +1,132 @@
+"""The ends of a model, and whether they should be spanning chunks, which all ranks run together.
+
+A head with a large vocabulary costs several layers, and with the embedding it makes two ranks
+unlike the rest. Without the two, the other chunks can be whole layers, and all alike.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxpipe.frontend.options import Cut, Span, compile_pattern
+from jaxpipe.passes.cut.choice import Choice, TooFewSegments
+from jaxpipe.passes.cut.graph import Graph, Origin
+from jaxpipe.passes.cut.prices import Prices
+from jaxpipe.passes.cut.segments import Segments, automatic_cuts, between, side_by_side
+from jaxpipe.schedules.table import with_ends
+
+_WORTH_SPANNING = 1.03
+"""Spanning must be this much faster, since it adds collectives on which all ranks wait."""
+
+
+class Ends(NamedTuple):
+    """The nodes of the lookups that a model starts with, and of its last layer with the loss."""
+
+    front: frozenset[int] = frozenset()
+    head: frozenset[int] = frozenset()
+
+    @property
+    def nodes(self) -> frozenset[int]:
+        return self.front | self.head
+
+
+def choose_with_ends(
+    graph: Graph,
+    cut: Cut,
+    span: Span,
+    chunks: int,
+    prices: Prices,
+    choose: Callable[[Graph], Choice],
+) -> Choice:
+    """The cut, with spanning ends if `span` says so. `choose` cuts a graph into `chunks` chunks."""
+    may_span = span is True or (span == "auto" and cut == "auto")
+    ends = _unpinned(graph, _find_ends(graph, chunks), cut) if may_span else Ends()
+    if not ends.nodes or (span == "auto" and _are_tied_down(graph, ends)):
+        return choose(graph)
+    try:
+        middle = choose(replace(graph, left_out=ends.nodes))
+    except TooFewSegments:
+        # The ends count as segments, so a chunk may have nothing else, and be left empty.
+        return _with_ends(choose(graph), ends) if span is True else choose(graph)
+    if span == "auto":
+        plain = choose(graph)
+        if _seconds(graph, plain, prices) <= _WORTH_SPANNING * _seconds(
+            graph, middle, prices, ends
+        ):
+            return plain
+    return _with_ends(middle, ends)
+
+
+def _find_ends(graph: Graph, chunks: int) -> Ends:
+    """Layers of a scan are never an end, so a model may have one end, or none."""
+    nodes, in_order = graph.nodes, between(graph, automatic_cuts(graph)[0].positions)
+    segments = side_by_side(graph, in_order, chunks) or _with_final_norm_in_head(graph, in_order)
+    if len(segments) < 2:
+        return Ends()
+
+    def only_looks_up(segment: Sequence[int]) -> bool:
+        return all(nodes[i].layer is None and not nodes[i].op.is_expensive for i in segment)
+
+    front = set(itertools.chain(*itertools.takewhile(only_looks_up, segments[:-1])))
+    head = set(segments[-1] if all(nodes[i].layer is None for i in segments[-1]) else ())
+    # A decoder looks its tokens up in the encoder's table, in the middle of the model.
+    tables, readers = _weights(graph, front | head), {link.target for link in graph.links}
+    for i, node in enumerate(nodes):
+        is_lookup = node.op.name == "gather" and i not in readers and i not in head
+        if is_lookup and node.weights and tables.issuperset(node.weights):
+            front.add(i)
+    return Ends(frozenset(front), frozenset(head))
+
+
+def _with_final_norm_in_head(graph: Graph, segments: Segments) -> Segments:
+    """`segments`, with the last layer as long as the one before, if it can be cut there."""
+    if len(segments) < 3:
+        return segments
+    *others, before, last, head = segments
+    extra, (arrays, _) = last[len(before) :], graph.crossing
+    if not extra or arrays[extra[0]] > max(arrays[head[0]], 1):
+        return segments
+    if any(graph.nodes[i].layer is not None or graph.nodes[i].op.is_expensive for i in extra):
+        return segments
+    return [*others, before, last[: len(before)], [*extra, *head]]
+
+
+def _unpinned(graph: Graph, ends: Ends, cut: Cut) -> Ends:
+    """`ends`, without one that the user has pinned to a chunk."""
+    patterns = list(map(compile_pattern, cut)) if isinstance(cut, Mapping) else []
+
+    def is_pinned(nodes: Collection[int]) -> bool:
+        labels = (label for i in nodes for label in graph.nodes[i].labels)
+        return any(pattern.search(label) for label in labels for pattern in patterns)
+
+    return Ends(*(frozenset() if is_pinned(nodes) else nodes for nodes in ends))
+
+
+def _weights(graph: Graph, nodes: Collection[int]) -> set[Origin]:
+    return {weight for i in nodes for weight in graph.nodes[i].weights}
+
+
+def _are_tied_down(graph: Graph, ends: Ends) -> bool:
+    """Whether a weight of the ends lives on one rank already, or is read by another layer too."""
+    own, others = ends.nodes, set(range(len(graph.nodes))) - ends.nodes
+    weights = _weights(graph, own)
+    return any(x.rank is not None for x in weights) or bool(weights & _weights(graph, others))
+
+
+def _seconds(graph: Graph, choice: Choice, prices: Prices, ends: Ends | None = None) -> float:
+    """The loop's time in lock step. Any `ends` span, and `choice` is then for the rest."""
+    ranks = max(choice.placement) + 1
+    rounds = prices.microbatches * len(choice.placement) / ranks + ranks - 1
+    if ends is None:
+        return rounds * choice.slowest
+    part_of = {i: end for end in ends for i in end}
+    crossing = {x.value for x in graph.links if part_of.get(x.source) != part_of.get(x.target)}
+    shared = sum(prices.on_all_ranks([graph.nodes[i].op for i in end]) for end in ends)
+    return rounds * choice.slowest + prices.microbatches * (shared + prices.spreading(crossing))
+
+
+def _with_ends(choice: Choice, ends: Ends) -> Choice:
+    own = dict.fromkeys(ends.front, 0) | dict.fromkeys(ends.head, len(choice.placement) + 1)
+    chunks = [own.get(node, chunk + 1) for node, chunk in enumerate(choice.chunks)]
+    return Choice(chunks, with_ends(choice.placement), choice.slowest, spans=True)

@@ -1,0 +1,96 @@
+"""The span pass: chooses what the ranks split in each spanning chunk, and makes it divide.
+
+That is the longest dimension of the chunk's largest weight, such as a head's vocabulary. The pass
+needs loops with their backward ops, so that no custom derivative hides what a loss does along that
+dimension. It leaves them in the same form, with their `split_lengths`. Where the ranks don't divide
+one, `padding` lengthens it: weights are padded before the loop, and gradients cut back after it.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import Scan
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite
+from jaxpipe.ir.traits import Trait
+from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.rough import Rough
+from jaxpipe.passes.span.padding import Padding, pad_chunks
+
+
+def run(compilation: Compilation) -> Compilation:
+    for position in range(len(compilation.program.find(Loop))):
+        if compilation.program.find(Loop)[position].spans:
+            compilation = compilation.with_program(_span(compilation, position))
+    return compilation
+
+
+def _span(compilation: Compilation, position: int) -> Program:
+    """The program, with the spanning chunks of its loop at `position` ready to be split."""
+    program, loop = compilation.program, compilation.program.find(Loop)[position]
+    paddings = _choose_paddings(compilation, loop)
+    lengths = {chunk: padding.length for chunk, padding in paddings.items()}
+    body = _without_arg_extremes(loop.body, lengths)
+    split = tuple(paddings[chunk].padded if chunk in paddings else 0 for chunk in loop.spanning)
+    new = loop.with_bodies(body, split_lengths=split)
+    program = program.replacing(Loop, lambda each: new if each is loop else each)
+    for padding in dict.fromkeys(each for each in paddings.values() if each.gap):
+        chunks = [chunk for chunk in paddings if paddings[chunk] == padding]
+        program = prune(pad_chunks(program, program.find(Loop)[position], chunks, padding))
+    return program
+
+
+def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]:
+    """For each spanning chunk that has a weight, the dimension to split."""
+    rough, ranks = Rough(compilation, loop), compilation.target.ranks
+    found: dict[int, Padding] = {}
+    head_leaves: Collection[Value] = ()
+    for chunk in reversed(loop.spanning):
+        ops = [op for op in loop.body.ops if op.tag.chunk == chunk]
+        read = set(free_values(ops))
+        weights = [v for v in loop.shared_inputs if v in read and v.size > 1]
+        if not weights:
+            continue
+        weight = max(weights, key=lambda value: value.size)
+        dims = sorted(range(weight.ndim), key=lambda dim: (weight.shape[dim], dim), reverse=True)
+        options = [Padding.of(weight.shape[dim], rough.parts(weight, dim), ranks) for dim in dims]
+        operand = loop.operands[weight]
+        leaves = {operand, *free_values(ancestors(compilation.program.ops, [operand]))}
+        tied = [x for x in found.values() if x.length in weight.shape and leaves & {*head_leaves}]
+        # Split by its width, a table serves a lookup with half the traffic, and no masks.
+        only_looks_up = not any(op.holds(Trait.PRODUCT) for op in ops)
+        by_width = [x for x in options[1:] if only_looks_up and not x.gap]
+        found[chunk], head_leaves = [*tied, *by_width, *options][0], leaves
+    return found
+
+
+def _without_arg_extremes(body: Program, lengths: dict[Any, int]) -> Program:
+    """`body` without an `argmax` along a dimension to be split, as for a model's accuracy.
+
+    No collective combines its parts, so the logits would be gathered for it.
+    """
+
+    def rule(length: int | None, builder: Builder, op: Op) -> Sequence[Value] | None:
+        length = length or lengths.get(op.tag.chunk)
+        if length and isinstance(op, Scan):
+            return builder.add(op.with_bodies(rewrite(op.body, partial(rule, length))))
+        if op.name in ("argmax", "argmin") and op.inputs[0].shape[op.params["axes"][0]] == length:
+            return builder.call(partial(_first_extreme, op), op.inputs, op.tag)
+        return None
+
+    return rewrite(body, partial(rule, None))
+
+
+def _first_extreme(op: Op, x: Any) -> list[Any]:
+    """`argmax` or `argmin`, by two reductions. As in JAX, the first NaN wins."""
+    [axis], dtype = op.params["axes"], op.outputs[0].dtype
+    x = lax.optimization_barrier(x)  # Computed in two kernels, it might be rounded in two ways.
+    extreme = (jnp.max if op.name == "argmax" else jnp.min)(x, axis, keepdims=True)
+    positions = lax.broadcasted_iota(dtype, x.shape, axis)
+    last = lax.full_like(positions, x.shape[axis] - 1)
+    return [lax.select((x == extreme) | (x != x), positions, last).min(axis)]
