@@ -201,7 +201,7 @@ def _play_inbox(
     """Plays the `ticks` on the inboxes of `channel`, and checks every delivery and read."""
     plan, ranks = loop.plan, loop.plan.table.ranks
     hand_offs = [
-        (hand_off, slots.tolist(), plan.departures[hand_off].tolist())
+        (hand_off, slots.tolist(), plan.departures[plan.carrier(hand_off)].tolist())
         for hand_off, slots in plan.arrivals.items()
         if hand_off.channel == channel
     ]

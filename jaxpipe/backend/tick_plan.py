@@ -1,5 +1,6 @@
 """Everything that the tick loop needs to know, worked out before any of it is traced."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ IDLE = -1
 class HandOff(NamedTuple):
     """The sending of a channel's outbox, at the start of the tick after the one that filled it.
 
-    One that is `late` travels beside that tick's job, and enters the inbox after it. The others
+    One that is `late` enters the inbox after that tick's job, and may travel beside it. The others
     enter it before the job, which reads them.
     """
 
@@ -62,7 +63,9 @@ class TickPlan:
       jobs: The table of jobs. `jobs[tick, rank]` holds the entries of a `JobRow`.
       spanning: For each spanning task, its own table: `[tick, rank]` holds a `JobRow`'s entries.
       arrivals: For each hand-off, `[tick, rank]` is the inbox slot for what is sent in that tick.
-      departures: For each hand-off, whether any rank has something to send in each tick.
+      departures: For each hand-off with a `ppermute` of its own, whether any rank has something to
+        send in each tick. A late one is here only if it travels beside the job. It then has no
+        guard, which would prevent that. Any other is skipped when it carries nothing.
       flattened: The accumulators, by position, that share flattened buffers, because the ranks'
         gradients have different shapes.
       streamed: For each routine, the stacks that its scans read or write in a stash or an
@@ -80,9 +83,9 @@ class TickPlan:
     flattened: Mapping[int, Place]
     streamed: Mapping[Routine, Mapping[Value, Stored | Added]]
 
-    def is_guarded(self, hand_off: HandOff) -> bool:
-        """Whether `hand_off` is skipped when no rank sends. A guard keeps it from overlapping."""
-        return not (self.platform.overlaps_hand_offs and hand_off.late)
+    def carrier(self, hand_off: HandOff) -> HandOff:
+        """The one of `departures` whose `ppermute` brings what `hand_off` delivers."""
+        return hand_off if hand_off in self.departures else hand_off._replace(late=False)
 
     @property
     def accumulator_rows(self) -> dict[Buffer, int]:
@@ -99,7 +102,7 @@ def plan_ticks(loop: Pipeline, platform: Platform) -> TickPlan:
         if max(ends, default=0) < 2**31:
             break
     routines = find_routines(loop, allocation)
-    arrivals, departures = _hand_offs(table, allocation)
+    arrivals, departures = _hand_offs(table, allocation, platform)
     uses = {task: (i, use) for i, each in enumerate(routines) for task, use in each.tasks.items()}
     spanning = sorted((task for task in uses if task.chunk in loop.spanning), key=lambda t: t.order)
     return TickPlan(
@@ -140,7 +143,7 @@ def _job_table(
 
 
 def _hand_offs(
-    table: Table, allocation: Allocation
+    table: Table, allocation: Allocation, platform: Platform
 ) -> tuple[dict[HandOff, np.ndarray], dict[HandOff, np.ndarray]]:
     """`TickPlan.arrivals` and `TickPlan.departures`."""
     ticks, shape = job_ticks(table), (len(table.ticks), table.ranks)
@@ -157,7 +160,22 @@ def _hand_offs(
                 arrivals[hand_off] = np.full(shape, allocation.inboxes[channel] - 1, np.int32)
             arrivals[hand_off][sent, saved.rank] = slot
             departures[hand_off][sent] = True
+    for late in [hand_off for hand_off in departures if hand_off.late]:
+        early = late._replace(late=False)
+        alone = departures[late] & ~departures.get(early, np.False_)
+        if not (platform.overlaps_hand_offs and _is_worth_overlapping(table, alone)):
+            departures[early] |= departures.pop(late)
     return dict(sorted(arrivals.items())), dict(sorted(departures.items()))
+
+
+def _is_worth_overlapping(table: Table, needed: np.ndarray) -> bool:
+    """Whether a `ppermute` that is `needed` in some ticks should run in every iteration.
+
+    It then hides behind those ticks' jobs. Each run that carries nothing is hidden too, but holds
+    up the job's own collectives, so two of those count against one that is of use.
+    """
+    hidden = sum(any(tick) for tick in itertools.compress(table.ticks, needed))
+    return 2 * hidden > len(table.ticks) // table.period - needed.sum()
 
 
 def _flatten_accumulators(loop: Loop, row: RowShape) -> dict[int, Place]:

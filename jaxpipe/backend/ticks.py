@@ -24,7 +24,7 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.backend.job import JobRunner, Outbox, State, key_of
-from jaxpipe.backend.places import read_row
+from jaxpipe.backend.places import Buffer, read_row
 from jaxpipe.backend.routines import Routine
 from jaxpipe.backend.tick_plan import IDLE, HandOff, JobRow, TickPlan
 from jaxpipe.ir.loop import Pipeline, Task
@@ -119,8 +119,8 @@ class _Ticks:
     ) -> None:
         """Runs one tick, and updates `state`.
 
-        `job` is this rank's row of the table of jobs. `slots` and `departs` have an item for each
-        hand-off: the inbox slot that it fills, and whether any rank has something to send.
+        `job` is this rank's row of the table of jobs. `slots` has the inbox slot of each of the
+        plan's arrivals, and `departs` whether any rank has something for each of its departures.
         `spanning` has two rows for each spanning task: what all ranks' have in common, and this
         rank's own. Such a job has collectives over the pipe axis, so only the first may guard it.
         """
@@ -134,19 +134,19 @@ class _Ticks:
                     self.run_if(JobRow(common).routine != IDLE, routine, JobRow(own), state)
 
         run_spanning(plan.table.before)
-        arriving = [
-            (hand_off, slot, self.send(state, hand_off, due))
-            for hand_off, slot, due in zip(plan.arrivals, slots, departs, strict=True)
+        arriving = {
+            hand_off: self.send(state, hand_off, due)
+            for hand_off, due in zip(plan.departures, departs, strict=True)
             if (hand_off.channel.phase + 1) % period == phase
-        ]
+        }
 
         def after_jobs_so_far(x: Any) -> Any:
             return jnp.minimum(x, x + state[_JOBS_DONE])  # This is `x`, but XLA can't know that.
 
         def deliver(late: bool) -> None:
-            for hand_off, slot, arrays in arriving:
-                buffers = plan.allocation.buffers(hand_off.channel)
-                for buffer, x in zip(buffers, arrays, strict=True) if hand_off.late == late else ():
+            for hand_off, slot in zip(plan.arrivals, slots, strict=True):
+                arrived = arriving.get(plan.carrier(hand_off), {}) if hand_off.late == late else {}
+                for buffer, x in arrived.items():
                     index = after_jobs_so_far(slot)
                     state[buffer] = lax.dynamic_update_index_in_dim(state[buffer], x, index, 0)
 
@@ -160,34 +160,37 @@ class _Ticks:
         run_spanning(plan.table.after)
         deliver(late=True)
 
-    def send(self, state: State, hand_off: HandOff, due: Any) -> list[Any]:
-        """Sends an outbox, and returns what arrives on this rank.
+    def send(self, state: State, hand_off: HandOff, due: Any) -> dict[Buffer, Any]:
+        """Sends an outbox, and returns what arrives on this rank for each buffer of the inbox.
 
         `due` is the same on all ranks, so it may guard a `ppermute`.
         """
-        allocation, channel = self.plan.allocation, hand_off.channel
-        ranks, unused = self.plan.table.ranks, allocation.inboxes[channel] - 1
-        receivers = np.flatnonzero((self.plan.arrivals[hand_off] != unused).any(0)).tolist()
-        pairs = [((rank - channel.shift) % ranks, rank) for rank in receivers]
-        outbox = [state[Outbox(buffer)] for buffer in allocation.buffers(channel)]
+        plan, channel = self.plan, hand_off.channel
+        slots = [each for x, each in plan.arrivals.items() if plan.carrier(x) == hand_off]
+        receives = np.any(np.array(slots) != plan.allocation.inboxes[channel] - 1, axis=(0, 1))
+        ranks = range(plan.table.ranks)
+        pairs = [((rank - channel.shift) % len(ranks), rank) for rank in ranks if receives[rank]]
+        buffers = plan.allocation.buffers(channel)
+        outbox = [state[Outbox(buffer)] for buffer in buffers]
 
         def permuted() -> list[Any]:
             with jax.named_scope("hand_off"):
                 return [permute(x, self.loop.pipe_axis, pairs) for x in outbox]
 
         if not channel.shift:
-            return outbox
-        if not self.plan.is_guarded(hand_off):
-            return permuted()
-        if self.plan.platform.overlaps_hand_offs:
-            return lax.cond(due, permuted, lambda: outbox)
-        # A hand-off that blocks must stand between the same two jobs on every rank, or the ranks
-        # would take turns. Counting it as a job fixes its place.
-        done = state[_JOBS_DONE]
-        arrived, state[_JOBS_DONE] = lax.cond(
-            due, lambda: (permuted(), done + 1), lambda: (outbox, done)
-        )
-        return arrived
+            arrived = outbox
+        elif hand_off.late:
+            arrived = permuted()
+        elif plan.platform.overlaps_hand_offs:
+            arrived = lax.cond(due, permuted, lambda: outbox)
+        else:
+            # A hand-off that blocks must stand between the same two jobs on every rank, or the
+            # ranks would take turns. Counting it as a job fixes its place.
+            done = state[_JOBS_DONE]
+            arrived, state[_JOBS_DONE] = lax.cond(
+                due, lambda: (permuted(), done + 1), lambda: (outbox, done)
+            )
+        return dict(zip(buffers, arrived, strict=True))
 
     def run_if(self, due: Any, routine: Routine, row: JobRow, state: State) -> None:
         """Runs `routine` under a guard, on the ranks where `due` is true."""

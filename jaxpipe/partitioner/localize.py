@@ -74,23 +74,15 @@ def _partition_ops(scope: Scope, is_step: bool = False) -> None:
         else:
             _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
-            if target := _settled_result(scope, op, value, outputs):
+            scope.hand_off(value, op.tag)
+            layout = scope.layout(value)
+            if layout.partial and not (
+                layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs)
+            ):
+                target = scope.context.inferred.layout(value)
+                if layout.rank is not None or (scope.on_one_rank and not scope.spans(op.tag)):
+                    target = target.without(scope.context.pipe_axis).on(layout.rank)
                 scope.alias(value, value, scope.get(value, target, op.tag), op.tag)
-
-
-def _settled_result(scope: Scope, op: Op, value: Value, outputs: set[Value]) -> Layout | None:
-    """The layout that `value`, a result of `op`, must get at once, if it can't stay as it is."""
-    layout, pipe_axis = scope.layout(value), scope.context.pipe_axis
-    spans = scope.spans(op.tag)
-    for_a_rank = spans and not all(scope.spans(x.tag) for x in scope.program.consumers[value])
-    if not layout.partial:
-        return layout.without(pipe_axis) if for_a_rank else None
-    if layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs):
-        return None
-    target = scope.context.inferred.layout(value)
-    if for_a_rank or layout.rank is not None or (scope.on_one_rank and not spans):
-        return target.without(pipe_axis).on(layout.rank)
-    return target
 
 
 def _may_stay_partial(scope: Scope, op: Op, value: Value, outputs: set[Value]) -> bool:
@@ -122,7 +114,7 @@ def _get_all(scope: Scope, op: Op, layouts: Sequence[Layout]) -> list[Value]:
 def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None:
     """An op is split as the solver says. Without a rule, it runs on replicated operands."""
     context, rank = scope.context, scope.rank(op.tag)
-    seen = [scope.as_seen_from(scope.layout(value), rank) for value in op.inputs]
+    seen = [scope.as_seen_from(scope.seen(value, op.tag), rank) for value in op.inputs]
     trivial = not any(layout.partial or layout.sharded for layout in seen)
     trivial &= not any(value in context.inferred.dims for value in op.outputs)
     if trivial or (rule := rule_for(op)) is None:
@@ -205,7 +197,7 @@ def _stackable(scope: Scope, value: Value, like: Value, tag: Tag) -> Layout:
 
     A partial sum stays partial, except on the axes that shard the inferred layout of `like`.
     """
-    layout = scope.layout(value)
+    layout = scope.seen(value, tag)
     if not layout.partial:
         return layout
     inferred = scope.inferred(like, tag)
@@ -266,8 +258,7 @@ def _enter(scope: Scope, op: Op, body: Program, layouts: Sequence[Layout]) -> Sc
 
 def _enter_loop(context: Context, loop: Loop, body: Program, layouts: Sequence[Layout]) -> Scope:
     """Likewise for a `body` of `loop`."""
-    spanning: dict[int | None, int] = {chunk: loop.placement[chunk] for chunk in loop.spanning}
-    inner = Scope(context, body, [x.on(None) for x in layouts], True, True, spanning)
+    inner = Scope(context, body, [x.on(None) for x in layouts], on_one_rank=True, loop=loop)
     _partition_ops(inner)
     return inner
 

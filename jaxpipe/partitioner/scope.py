@@ -4,30 +4,37 @@ A *form* of a value is one device's part of it in some layout. A value has the f
 made it, and gains others as it is resharded, which later ops can use too.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from jaxpipe.ir.layout import Layout, Sizes
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder
+from jaxpipe.partitioner.hand_offs import travelling_layout
 from jaxpipe.partitioner.propagate import Inferred
 from jaxpipe.sharding.ops import FromRank, Reshard, Send
 from jaxpipe.sharding.reshards import plan
 from jaxpipe.sharding.solver import Array, reshard_bytes
+from jaxpipe.target.links import Links
 
 
 @dataclass(frozen=True, eq=False)
 class Context:
     """What stays the same throughout the partition pass."""
 
-    sizes: Sizes
+    links: Links
     pipe_axis: str | None
     inferred: Inferred
     gradient_terms: Collection[Value]
     unruled: dict[str, Op] = field(default_factory=dict)
     """Collects an op for each primitive that had no rule, and a sharded operand."""
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.links.sizes
 
 
 def layout_of(local: Value) -> Layout:
@@ -43,10 +50,8 @@ class Scope:
       program: The program to partition, with global shapes.
       inputs: The layout of each of its inputs.
       on_one_rank: Whether the whole program runs on one rank, as a chunk or inside an op on a rank.
-      has_jobs: Whether the program is a micro-batch loop's body. A job then shares no reshard
-        with another, which would take a stash.
-      spanning: The spanning chunks of such a body, each with the rank on which it finds the other
-        chunks' values. Their ops may use the pipe axis.
+      loop: The micro-batch loop whose body the program is, if it is one. A job then shares no
+        reshard with another, which would take a stash. Spanning chunks may use the pipe axis.
       all_span: Whether the whole program is inside an op of a spanning chunk, and may use it too.
     """
 
@@ -56,13 +61,13 @@ class Scope:
         program: Program,
         inputs: Sequence[Layout],
         on_one_rank: bool = False,
-        has_jobs: bool = False,
-        spanning: Mapping[int | None, int] | None = None,
+        loop: Loop | None = None,
         all_span: bool = False,
     ) -> None:
         self.context, self.program = context, program
-        self.on_one_rank, self.has_jobs = on_one_rank, has_jobs
-        self.spanning, self.all_span = spanning or {}, all_span
+        self.on_one_rank, self.loop, self.all_span = on_one_rank, loop, all_span
+        self._spanning = loop.spanning if loop else ()
+        self._travelling: dict[Value, Value] = {}
         self.builder = Builder()
         self.own = {v: self.local(v, x) for v, x in zip(program.inputs, inputs, strict=True)}
         self.inputs = list(self.own.values())
@@ -76,9 +81,14 @@ class Scope:
     def layout(self, value: Value) -> Layout:
         return layout_of(self.own[value])
 
+    def seen(self, value: Value, tag: Tag) -> Layout:
+        """The layout in which an op with `tag` finds `value`."""
+        is_received = value in self._travelling
+        return layout_of(self.forms(value, tag)[0] if is_received else self.own[value])
+
     def job(self, tag: Tag) -> Hashable:
         """Ops share the forms of their operands only if this is equal."""
-        return (tag.role, tag.chunk) if self.has_jobs else None
+        return (tag.role, tag.chunk) if self.loop else None
 
     def rank(self, tag: Tag) -> int | None:
         """The rank of what an op with `tag` makes. Inside a rank, layouts don't repeat it."""
@@ -86,7 +96,7 @@ class Scope:
 
     def spans(self, tag: Tag) -> bool:
         """Whether an op with `tag` belongs to a spanning chunk."""
-        return self.all_span or tag.chunk in self.spanning
+        return self.all_span or tag.chunk in self._spanning
 
     def excluded_axis(self, tag: Tag) -> str | None:
         """The pipe axis, if an op with `tag` runs on only one rank of it."""
@@ -97,17 +107,35 @@ class Scope:
         """The forms of `value` that an op with `tag` may use, its own first."""
         key = value, self.job(tag)
         if key not in self._forms:
-            maker = self.program.producers.get(value) if tag.chunk in self.spanning else None
-            is_on_a_rank = maker and not self.spans(maker.tag)
-            self._forms[key] = [self._spread(value, tag) if is_on_a_rank else self.own[value]]
+            is_received = value in self._travelling and self._crosses(value, tag)
+            self._forms[key] = [self._receive(value, tag) if is_received else self.own[value]]
         return self._forms[key]
 
-    def _spread(self, value: Value, tag: Tag) -> Value:
-        """An ordinary chunk's `value`, brought to all ranks for a spanning chunk's op."""
-        axis, rank = self.context.pipe_axis, self.spanning[tag.chunk]
-        assert axis is not None
-        terms = self.local(value, self.layout(value).with_partial([axis]))
-        self.builder.add(FromRank((self.own[value],), (terms,), tag, pipe_axis=axis, rank=rank))
+    def hand_off(self, value: Value, tag: Tag) -> None:
+        """Makes the form in which other chunks get `value`, the result of an op with `tag`."""
+        axis, loop = self.context.pipe_axis, self.loop
+        if not (axis and loop and any(loop.placement)):
+            return
+        if any(self._crosses(value, reader.tag) for reader in self.program.consumers[value]):
+            layout = self.layout(value)
+            layout = self.context.inferred.layout(value) if layout.partial else layout
+            layout = travelling_layout(value, layout.without(axis), self.context.links, axis)
+            self._travelling[value] = self.get(value, layout, tag)
+
+    def _crosses(self, value: Value, reader: Tag) -> bool:
+        """Whether `value` is handed off to an op with the tag `reader`."""
+        writer = self.program.producers[value].tag
+        return writer.chunk != reader.chunk and not (self.spans(writer) and self.spans(reader))
+
+    def _receive(self, value: Value, tag: Tag) -> Value:
+        """`value`, from another chunk. A spanning chunk finds it on its neighbour's rank."""
+        form, axis = self._travelling[value], self.context.pipe_axis
+        if not self.spans(tag):
+            return [form, *self._reshard(value, form, self.layout(value).without(axis), tag)][-1]
+        assert axis is not None and self.loop is not None and tag.chunk is not None
+        terms = self.local(value, layout_of(form).with_partial([axis]))
+        rank = self.loop.placement[tag.chunk]
+        self.builder.add(FromRank((form,), (terms,), tag, pipe_axis=axis, rank=rank))
         return self._reshard(value, terms, self.inferred(value, tag), tag)[-1]
 
     def as_seen_from(self, layout: Layout, rank: int | None) -> Layout:
@@ -129,7 +157,7 @@ class Scope:
 
     def settled(self, value: Value, tag: Tag) -> Layout:
         """The layout nearest to the one that `value` has, in which an op can read it as it is."""
-        layout = self.layout(value)
+        layout = self.seen(value, tag)
         if self.on_one_rank and not layout.partial:
             return layout
         layout = self.context.inferred.layout(value) if layout.partial else layout

@@ -12,6 +12,7 @@ from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import ancestors, free_values
+from jaxpipe.partitioner.hand_offs import travelling_layout
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize_body
 from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
@@ -49,6 +50,13 @@ class Rough:
         layout = self._inferred.layout(value).without(self.compilation.target.pipe_axis)
         return value.nbytes // ways(layout.sharded, self._sizes)
 
+    def sent_bytes(self, value: Value) -> int:
+        """How much of `value` a device sends to another rank."""
+        links, axis = self.compilation.target.timer.links, self.compilation.target.pipe_axis
+        assert axis is not None
+        layout = travelling_layout(value, self._inferred.layout(value).without(axis), links, axis)
+        return value.nbytes // ways(layout.sharded, self._sizes)
+
     def parts(self, value: Value, dim: int) -> int:
         """Into how many parts a dimension of `value` is split."""
         return ways(self._inferred.layout(value).dims[dim], self._sizes)
@@ -57,9 +65,11 @@ class Rough:
         """`body`, which has the inputs of the loop's, with local shapes and its collectives."""
         if not self._inferred.dims:
             return body
-        loop, pipe_axis = replace(self.loop, bodies=(body,)), self.compilation.target.pipe_axis
+        loop, target = replace(self.loop, bodies=(body,)), self.compilation.target
         terms = gradient_terms(Program((), (loop,), ()))
-        return localize_body(Context(self._sizes, pipe_axis, self._inferred, terms), loop)
+        return localize_body(
+            Context(target.timer.links, target.pipe_axis, self._inferred, terms), loop
+        )
 
     @property
     def _sizes(self) -> Sizes:

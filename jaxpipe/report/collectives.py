@@ -144,7 +144,7 @@ def _hand_offs(loop: TickLoop, ranks: int, messenger: Messenger) -> Iterator[Col
     for hand_off, departs in plan.departures.items():
         if not hand_off.channel.shift:
             continue
-        count = int(departs.sum()) if plan.is_guarded(hand_off) else iterations
+        count = iterations if hand_off.late else int(departs.sum())
         context = _Context("hand-off", (count,) * ranks)
         for buffer in allocation.buffers(hand_off.channel):
             outbox = Value((allocation.rows[buffer], *buffer.row), buffer.dtype)

@@ -99,7 +99,7 @@ def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
     results = sum(value.nbytes for value in loop.outputs)
     flattening = accumulator_bytes(loop, range(len(loop.outputs))) - results
     copies: Mapping[object, int] = Counter(
-        [*allocation.inboxes, *(h.channel for h in plan.arrivals)]
+        [*allocation.inboxes, *(h.channel for h in plan.departures)]
     )
     outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
     jobs = (gauge.peak(job_program(loop, routine)) for routine in plan.routines)

@@ -134,7 +134,7 @@ def _time_loop(loop: Loop, target: Target) -> TimedLoop:
     forward, backward, weight = (
         tuple(total(tasks[Task(kind, chunk)]) for chunk in chunks) for kind in KINDS
     )
-    hand_off, overlaps = _hand_off_seconds(loop, target), loop.plan.platform.overlaps_hand_offs
+    hand_off, overlaps = _hand_off_seconds(loop, target), any(x.late for x in loop.plan.departures)
     costs = Costs(forward, backward, weight, backward, timer.tick_seconds, hand_off, overlaps)
     return TimedLoop(loop, tasks, costs, simulate(loop.table, costs))
 

@@ -69,7 +69,7 @@ class Prices:
     def spreading(self, values: Iterable[Value]) -> float:
         """The time to take `values` into or out of a spanning chunk, and their cotangents back."""
         return sum(
-            (1 + (value in self._active)) * self._over_ranks("psum", self._rough.nbytes(value))
+            (1 + (value in self._active)) * self._over_ranks("psum", self._rough.sent_bytes(value))
             for value in values
         )
 

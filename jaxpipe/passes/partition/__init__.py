@@ -28,7 +28,7 @@ def run(compilation: Compilation) -> Compilation:
     inputs = [inferred.layout(value).on(rank) for value, rank in ranks]
     # Only sharding makes partial sums inside a loop.
     terms = gradient_terms(program) if inferred.dims else ()
-    context = Context(target.sizes, target.pipe_axis, inferred, terms)
+    context = Context(target.timer.links, target.pipe_axis, inferred, terms)
     program, outputs = localize(context, program, inputs, _output_targets(compilation, inputs))
 
     for name, op in context.unruled.items():
