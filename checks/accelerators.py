@@ -2,19 +2,18 @@
 
 Nothing is run. The check prints each job's time by the compiler's estimates. It fails if the step
 doesn't fit a device's memory, if the plan misjudges that memory, if the loop copies a stash or an
-accumulator, or if a hand-off is synchronous. For TPUs it also fails if a rank's guard holds a
-collective that could wait for another rank.
+accumulator, if a hand-off is synchronous, or if a small model's work has grown by 5%. For TPUs it
+also fails if a rank's guard holds a collective that could wait for another rank.
 """
 
 from checks import clusters  # isort: skip
 
 import argparse
 import math
-import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,13 +29,17 @@ import jaxpipe as jp
 from benchmarks import contenders, peers
 from benchmarks.hlo import Array, Module
 from benchmarks.limits import loop_of, total_bytes
-from benchmarks.models import OPTIMIZER, train_step
+from benchmarks.models import OPTIMIZER
 from checks import estimates, llama, loop
+from checks.peer import lower_grad_pipeline
 from jaxpipe.backend.places import Channel
 
 GIB = 2**30
 MEMORY_TOLERANCE = 0.15
-STREAM = P("data", None, "model")
+
+WORK = {"gpu": {"alike": 9.0, "unlike": 9.0, "stacked": 9.0, "spanning": 9.0}, "tpu": {}}
+"""The small models' work against `jax.jit`, with the default options. Lower it when it falls."""
+WORK_TOLERANCE = 1.05
 
 # jaxpipe emits neither under a rank's guard, but it can't see what the compiler then adds.
 HAZARDS = {"global barrier": loop.has_global_barrier, "permute": loop.is_permute}
@@ -57,11 +60,12 @@ def main() -> None:
     options = parser.parse_args()
 
     if options.full:
-        cluster, models = clusters.FULL[options.platform], [llama.Llama()]
+        cluster, models = clusters.FULL[options.platform], {"8B": llama.Llama()}
     elif options.wide:
-        cluster, models = clusters.RANKS_ONLY[options.platform], [llama.WIDE]
+        cluster, models = clusters.RANKS_ONLY[options.platform], {"wide": llama.WIDE}
     else:
-        cluster, models = clusters.SMALL[options.platform], map(llama.SMALL.get, options.models)
+        cluster = clusters.SMALL[options.platform]
+        models = {name: llama.SMALL[name] for name in options.models}
     mesh = cluster.mesh()
     flags = estimates.FLAGS[options.platform] | ({} if options.no_flags else cluster.flags)
     print(f"{mesh.size} x {cluster.chip}, {dict(mesh.shape)}, jax {jax.__version__}")
@@ -71,29 +75,37 @@ def main() -> None:
     )
     if options.platform == "tpu":
         passed &= report(finds_bad_collectives(small))
-    for model in models:
+    for name, model in models.items():
         remat, stacked = model.remat and not options.no_remat, model.stacked or options.stacked
         model = replace(model, remat=remat, stacked=stacked)
-        passed &= check(model, cluster.memory, mesh, flags, options)
+        passed &= check(name, model, cluster, flags, options)
     sys.exit(not passed)
 
 
 def check(
-    model: llama.Llama, memory: int, mesh: Mesh, flags: Any, options: argparse.Namespace
+    name: str,
+    model: llama.Llama,
+    cluster: clusters.Cluster,
+    flags: Any,
+    options: argparse.Namespace,
 ) -> bool:
-    params = jax.eval_shape(model.init)
+    params, mesh, memory = jax.eval_shape(model.init), cluster.mesh(), cluster.memory
     microbatches, rows = (
         (16, 2) if options.wide else (32 if options.full else 8, mesh.shape["data"])
     )
     tokens = jax.ShapeDtypeStruct((microbatches * rows, model.length), jnp.int32)
     batch = {"x": tokens, "y": tokens}
     count = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
-    print(f"\n{count:,} parameters, {microbatches} micro-batches of {model.length:,} tokens")
+    print(
+        f"\n{name}: {count:,} parameters, {microbatches} micro-batches of {model.length:,} tokens"
+    )
 
     specs = jp.rules(model.specs), None, P("data")
-    step = contenders.decorated(
-        model.loss, microbatches, mesh, in_specs=specs, schedule=options.schedule
-    )
+    chosen: dict[str, Any] = {"in_specs": specs, "schedule": options.schedule}
+    if name in llama.SMALL:  # With no memory to spare, unlike ranks get flattened buffers.
+        hardware = replace(jp.Hardware.named(cluster.chip.lower()), memory=1)
+        chosen |= {"span": name == "spanning", "hardware": hardware}
+    step = contenders.decorated(model.loss, microbatches, mesh, **chosen)
     args = params, jax.eval_shape(OPTIMIZER.init, params), batch
     ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args), flags)
     if options.hlo:
@@ -106,18 +118,29 @@ def check(
     module = Module(ours.as_text())
     passed = report(fits | inspect(module, stashes_and_accumulators(step, args)))
     if options.platform == "tpu" and not options.wide:  # Its jobs have no collectives.
-        passed &= report(inspect_guards(module))
+        passed &= report(inspect_guards(module, loop_of(step, *args).spanning))
 
     # The 8B's weights and activations don't fit on one chip, so its baseline is left out.
     gradient = peers.accumulated(model.loss, microbatches)
     plain = None if options.full else estimates.on_one_chip(gradient, params, batch, mesh, flags)
-    estimates.report(step, args, module, plain)
+    work = estimates.report(step, args, module, plain)
+    is_default = not (options.no_remat or options.stacked or options.no_flags)
+    if name in llama.SMALL and is_default and options.schedule == "interleaved":
+        passed &= report(inspect_work(work, WORK[options.platform].get(name)))
     if options.full:
         lower = partial(lower_grad_pipeline, model, microbatches, mesh, batch)
         theirs = compile_and_report("jax.grad pipeline", lower, flags)
         mine, other = (c.memory_analysis().temp_size_in_bytes for c in (ours, theirs))
         print(f"Temporary memory against the jax.grad pipeline: {mine / other:.2f}")
     return passed
+
+
+def inspect_work(work: float | None, recorded: float | None) -> dict[str, bool]:
+    assert work is not None
+    if recorded is None:
+        print(f"NOT CHECKED: no work is recorded for this model. Enter {work:.2f} in WORK.")
+        return {}
+    return {f"its work is {work:.2f}, and was {recorded:.2f}": work < WORK_TOLERANCE * recorded}
 
 
 def report(verdicts: dict[str, bool]) -> bool:
@@ -145,7 +168,7 @@ def stashes_and_accumulators(step: jp.Step, args: Any) -> set[Array]:
     op = loop_of(step, *args)
     rows = {**op.plan.allocation.rows, **op.plan.accumulator_rows}
     types = [((n, *b.row), b.dtype) for b, n in rows.items() if not isinstance(b.use, Channel)]
-    types += [value.type for i, value in enumerate(op.outputs) if i not in op.plan.flattened]
+    types += [value.type for i, value in enumerate(op.outputs) if i not in op.plan.accumulators]
     return {Array.of(shape, dtype) for shape, dtype in types}
 
 
@@ -162,8 +185,8 @@ def inspect(module: Module, buffers: set[Array]) -> dict[str, bool]:
     }
 
 
-def inspect_guards(module: Module) -> dict[str, bool]:
-    guarded = loop.under_rank_guards(module)
+def inspect_guards(module: Module, spanning: Sequence[int]) -> dict[str, bool]:
+    guarded = loop.under_rank_guards(module, spanning)
     has_barriers = any('"barrier_type"' in instruction.rest for instruction in guarded)
     verdicts = {"the search sees the barriers of the jobs' collectives": has_barriers}
     for name, is_hazard in HAZARDS.items():
@@ -226,52 +249,6 @@ def compile_control(fn: Callable[[jax.Array], Any], shape: tuple[int, ...], mesh
     manual = jax.shard_map(fn, mesh=mesh, in_specs=P(), out_specs=P("pipe"), check_vma=False)
     x = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=NamedSharding(mesh, P()))
     return Module(jax.jit(manual).lower(x).compile().as_text())
-
-
-class Pinned(llama.Llama):
-    """With the constraints on activations that XLA's partitioner needs.
-
-    The stream between layers is split over the model axis, as jaxpipe infers it, which shrinks
-    what each layer saves. The lookup is left to the caller: inside a partly manual `shard_map`,
-    it makes XLA abort.
-    """
-
-    def embed(self, params: Any, x: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(x, P(None, *STREAM))
-
-    def layer(self, p: Any, x: jax.Array) -> jax.Array:
-        x = lax.with_sharding_constraint(x, STREAM)
-        return lax.with_sharding_constraint(super().layer(p, x), STREAM)
-
-    def head(self, params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
-        x, labels = lax.with_sharding_constraint((x, labels), (STREAM, P("data")))
-        return super().head(params, x, labels)
-
-
-def lower_grad_pipeline(
-    model: llama.Llama, microbatches: int, mesh: Mesh, batch: Any
-) -> jax.stages.Lowered:
-    def sharding(path: Any, leaf: Any) -> NamedSharding:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        spec = next((spec for rule, spec in model.specs.items() if re.search(rule, name)), P(None))
-        own = spec if "layers" in name else spec[1:]
-        return NamedSharding(mesh, P("pipe", *own) if leaf.ndim else P())
-
-    params = jax.eval_shape(lambda: peers.by_rank(model.init(), mesh.shape["pipe"]))
-    state = params, jax.eval_shape(OPTIMIZER.init, params)
-    shardings = jax.tree.map_with_path(sharding, state)
-    pipeline = peers.scan_pipeline(Pinned(**vars(model)), mesh, microbatches, remat=True)
-
-    def loss(params: Any, batch: Any) -> jax.Array:
-        return pipeline(params, batch | {"x": model.embed(params, batch["x"])})
-
-    step = jax.jit(
-        train_step(jax.value_and_grad(loss)),
-        in_shardings=(*shardings, NamedSharding(mesh, P("data"))),
-        out_shardings=(*shardings, None),
-        donate_argnums=(0, 1),
-    )
-    return step.lower(*state, batch)
 
 
 if __name__ == "__main__":

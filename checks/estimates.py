@@ -9,13 +9,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 import jaxpipe as jp
 from benchmarks.hlo import Instruction, Module
-from benchmarks.limits import executable_of
+from benchmarks.limits import executable_of, loop_of
 from checks.loop import find_loop
 from jaxpipe import schedules
 from jaxpipe.ir.loop import Task
@@ -104,8 +104,27 @@ def on_one_chip(
     return Module(plain.lower(params, batch).compile(flags).as_text())
 
 
-def report(step: jp.Step, args: Any, ours: Module, plain: Module | None) -> None:
-    """Prints the jobs' times, and their work and efficiency against `plain` if that is given."""
+class Figures(NamedTuple):
+    """A pipeline against `jax.jit` on one chip, and the share of time in which ranks are busy."""
+
+    work: float
+    efficiency: float
+    busy: float
+
+
+def compare(step: jp.Step, args: Any, ours: Estimates, plain: Estimates) -> Figures:
+    """Runs the step's table in lock step, on the compiler's times of its jobs."""
+    table, times = loop_of(step, *args).table, ours.jobs()
+    chunks = range(len(table.placement))
+    costs = schedules.Costs(*(tuple(times.get((k, c), 0) for c in chunks) for k in "FBW"))
+    run = schedules.simulate(table, costs)
+    devices = executable_of(step, *args).compilation.target.mesh.size
+    efficiency = plain.loops() / (devices * run.duration)
+    return Figures(run.efficiency / efficiency, efficiency, run.efficiency)
+
+
+def report(step: jp.Step, args: Any, ours: Module, plain: Module | None) -> float | None:
+    """Prints the jobs' times. If `plain` is given, also prints and returns the work against it."""
     compilation = executable_of(step, *args).compilation
     [loop] = time_step(compilation.program, compilation.target).loops
     jobs, mended = Estimates(ours).jobs(), Estimates(ours, mends_table=True).jobs()
@@ -117,19 +136,18 @@ def report(step: jp.Step, args: Any, ours: Module, plain: Module | None) -> None
         fixed = f"{mended[task]:,.0f}" if mended[task] != jobs[task] else ""
         times = f"{jobs[task]:16,.0f} {fixed:>10} {1e6 * planned[task]:10,.0f}"
         print(f"{task.kind}{task.chunk:<3} {times}  {errors[task]:+.0%}")
+    if plain is None:
+        return None
 
-    table, devices = loop.op.table, compilation.target.mesh.size
-    for label, times, mends in ("", jobs, False), ("mended: ", mended, True):
-        if plain and (not mends or mended != jobs):
-            chunks = range(len(table.placement))
-            costs = schedules.Costs(*(tuple(times.get((k, c), 0) for c in chunks) for k in "FBW"))
-            alone, run = Estimates(plain, mends).loops(), schedules.simulate(table, costs)
-            efficiency = alone / (devices * run.duration)
-            print(
-                f"{label}work against jax.jit {run.efficiency / efficiency:.2f}; efficiency "
-                f"{efficiency:.2f}; busy {run.efficiency:.2f}, planned "
-                f"{loop.timeline.efficiency:.2f}"
-            )
+    for label, mends in [("", False), ("mended: ", True)][: 1 + (mended != jobs)]:
+        work, efficiency, busy = compare(
+            step, args, Estimates(ours, mends), Estimates(plain, mends)
+        )
+        print(
+            f"{label}work against jax.jit {work:.2f}; efficiency {efficiency:.2f}; "
+            f"busy {busy:.2f}, planned {loop.timeline.efficiency:.2f}"
+        )
+    return work
 
 
 def _errors(planned: Mapping[Task, float], estimated: Mapping[Task, float]) -> dict[Task, float]:

@@ -15,7 +15,7 @@ from benchmarks.models import normalize, run_layers, stack
 class Llama:
     """The defaults are the shape of Llama 3 8B. Attention takes `block` queries at a time.
 
-    With `remat`, each layer is under `jax.checkpoint`.
+    With `remat`, each layer is under `jax.checkpoint`. If `tied`, the embedding is the head too.
     """
 
     layers: int = 32
@@ -28,12 +28,13 @@ class Llama:
     block: int = 1024
     stacked: bool = False
     remat: bool = True
+    tied: bool = False
 
     @property
     def specs(self) -> dict[str, P]:
         layers = (None,) * self.stacked
         return {
-            r"\b(head|embed)$": P(None, "model"),
+            r"\b(head|embed)$": P("model") if self.tied else P(None, "model"),
             r"\b(q|k|v|gate|up)$": P(*layers, None, "model"),
             r"\b(out|down)$": P(*layers, "model", None),
         }
@@ -49,8 +50,7 @@ class Llama:
             "embed": jnp.zeros((self.vocabulary, width)),
             "layers": stack(layers) if self.stacked else layers,
             "norm": jnp.zeros(width),
-            "head": jnp.zeros((width, self.vocabulary)),
-        }
+        } | ({} if self.tied else {"head": jnp.zeros((width, self.vocabulary))})
 
     def loss(self, params: Any, batch: Any) -> jax.Array:
         x = self.embed(params, batch["x"])
@@ -87,7 +87,8 @@ class Llama:
         return out.swapaxes(0, 1)
 
     def head(self, params: Any, x: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = (_norm(x, params["norm"]) @ _narrow(params["head"])).astype(jnp.float32)
+        head = _narrow(params["embed"]).T if self.tied else _narrow(params["head"])
+        logits = (_norm(x, params["norm"]) @ head).astype(jnp.float32)
         right = jnp.where(labels[..., None] == jnp.arange(self.vocabulary), logits, 0).sum(-1)
         return jnp.mean(jax.nn.logsumexp(logits, -1) - right)
 
@@ -98,8 +99,10 @@ SMALL = {
     "alike": _SMALL,
     "unlike": replace(_SMALL, vocabulary=8192),
     "stacked": replace(_SMALL, layers=16, vocabulary=16384, stacked=True),
+    "spanning": replace(_SMALL, layers=16, vocabulary=16390, stacked=True, tied=True),
 }
-"""Each gives the loop other buffers: in their own shapes, flattened, and streamed by scans."""
+"""Each gives the loop other buffers: in their own shapes, flattened, streamed by scans, and stacked
+for like chunks. The last has spanning chunks, with a vocabulary that is padded."""
 
 WIDE = Llama(layers=8, vocabulary=32000, length=1024, remat=False)
 """Few layers, but so large that their kernels' times are those of a real model."""

@@ -1,5 +1,6 @@
 """What XLA made of the tick loop: its copies, its hand-offs, and the collectives under guards."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -56,18 +57,18 @@ def hand_offs(module: Module, loop: Instruction) -> Iterator[HandOff]:
             yield HandOff(asynchronous=True, beside_job=bool(between & {"conditional", "while"}))
 
 
-def under_rank_guards(module: Module) -> list[Instruction]:
+def under_rank_guards(module: Module, spanning: Collection[int] = ()) -> list[Instruction]:
     """The instructions of a TPU's program that only some ranks may reach.
 
-    Every `conditional` counts as a rank's guard, except one that holds a hand-off and no job.
-    All ranks take that one together.
+    Every `conditional` counts as a rank's guard, except one that holds a hand-off and no job, or
+    the job of one of the `spanning` chunks. All ranks take those together.
     """
     guarded = []
     for guard, _ in module.walk(module.entry):
         if guard.opcode == "conditional":
             inside = [inner for callee in guard.callees for inner, _ in module.walk(callee)]
-            has_job = any("_chunk_" in inner.rest for inner in inside)
-            if has_job or not any(map(_is_hand_off, inside)):
+            chunks = {int(n) for inner in inside for n in re.findall(r"_chunk_(\d+)", inner.rest)}
+            if chunks.difference(spanning) or not (chunks or any(map(_is_hand_off, inside))):
                 guarded += inside
     return guarded
 

@@ -2,13 +2,19 @@
 TPU_VENV ?= $(VENV)-tpu
 GPU_VENV ?= $(VENV)-gpu
 
-.PHONY: check-install check-published
+.PHONY: check-install check-published efficiency-tpu efficiency-gpu
 
 check-tpu: $(TPU_VENV)/.compiler
 	$(TPU_VENV)/bin/python -m checks.accelerators tpu $(ARGS)
 
 check-gpu: $(GPU_VENV)/.compiler
 	$(GPU_VENV)/bin/python -m checks.accelerators gpu $(ARGS)
+
+efficiency-tpu: $(TPU_VENV)/.compiler
+	$(TPU_VENV)/bin/python -m checks.efficiency tpu $(ARGS)
+
+efficiency-gpu: $(GPU_VENV)/.compiler
+	$(GPU_VENV)/bin/python -m checks.efficiency gpu $(ARGS)
 
 check-published: $(VENV)/.base
 	$(BIN)/python -m checks.published $(ARGS)

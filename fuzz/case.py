@@ -78,6 +78,9 @@ class Case:
     cut: str | list[int] | dict[str, int]
     hardware: str | None
     """What the cut and the schedule are chosen for. The step runs on CPUs all the same."""
+    slow_network: bool
+    """Whether that hardware has a node for each rank, far apart, so that hand-offs are split."""
+    span: bool | str
     layout: str
     specs_as_rules: bool
     zero_axis: str | None

@@ -19,6 +19,8 @@ OPTIONS: dict[str, dict] = {
     "specs_as_rules": {False: 1, True: 1},
     "remat": {False: 6, True: 2, "dots_saveable": 1, "dots_with_no_batch_dims_saveable": 1},
     "hardware": {None: 2, "h100": 1, "v5p": 1},
+    "slow_network": {False: 1, True: 1},
+    "span": {"auto": 1, False: 1, True: 2},
     "donate": {False: 1, True: 1},
     "feed": {"host": 5, "device": 1, "place": 3, "init": 1},
     "evaluation": {None: 14, "same_step": 1, "own_step": 1},

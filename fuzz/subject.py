@@ -1,7 +1,9 @@
 """A case's decorated steps, written as a user would write them."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -109,7 +111,14 @@ def _mesh(case: Case) -> Mesh:
 def _pipeline(case: Case) -> dict[str, Any]:
     schedule = case.schedule if isinstance(case.schedule, str) else jp.Schedule(case.schedule)
     chosen = {"schedule": schedule, "chunks": case.chunks, "cut": case.cut}
-    return {"mesh": _mesh(case), "hardware": case.hardware, **chosen}
+    return {"mesh": _mesh(case), "hardware": _hardware(case), "span": case.span, **chosen}
+
+
+def _hardware(case: Case) -> Any:
+    if not (case.hardware and case.slow_network):
+        return case.hardware
+    rank = math.prod(size for axis, size in case.mesh.items() if axis != "pipe")
+    return replace(jp.Hardware.named(case.hardware), node_size=rank, network_bandwidth=1e3)
 
 
 def _specs(case: Case, argument: str) -> Any:

@@ -228,7 +228,7 @@ def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emi
     mesh, batch = jp.make_mesh(pipe=2), regression(128)
     step, _ = check_gradient(loss_fn, mesh, params, batch, schedule=schedule)
     plan = loop_of(step, params, batch).plan
-    assert plan.flattened
+    assert plan.accumulators
     assert {type(end) for ends in plan.streamed.values() for end in ends.values()} == {
         Added,
         Stored,
@@ -247,7 +247,7 @@ def test_a_buffer_of_more_entries_than_an_index_can_count():
         jp.value_and_grad(loss_fn, microbatches=4)
     )
     plan = loop_of(step, params, x).plan
-    assert plan.flattened and plan.jobs.min() == -1
+    assert plan.accumulators and plan.jobs.min() == -1
     assert max({**plan.allocation.rows, **plan.accumulator_rows}.values()) < 2**31
 
 

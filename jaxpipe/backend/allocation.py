@@ -112,8 +112,8 @@ def job_ticks(table: Table) -> dict[Job, int]:
     return {job: t for t, tick in enumerate(ticks) for job in tick if job}
 
 
-def allocate(body: Program, table: Table, flat_row: RowShape) -> Allocation:
-    """Gives room to all that the jobs of `body` save. Flattened values get rows of `flat_row`."""
+def allocate(body: Program, table: Table, flat_row: RowShape | None) -> Allocation:
+    """Gives room to all that the jobs of `body` save. With a `flat_row`, it may flatten them."""
     ticks = job_ticks(table)
     by_use: dict[Stash | Channel, list[SavedValues]] = defaultdict(list)
     lifetimes: dict[SavedValues, list[Lifetime]] = {}
@@ -124,10 +124,11 @@ def allocate(body: Program, table: Table, flat_row: RowShape) -> Allocation:
     parts = []
     for use, all_saved in by_use.items():
         lay_out = partial(_inbox, use) if isinstance(use, Channel) else _stash
-        shaped, flat = (
+        options = [
             lay_out({saved: _pack(saved, row) for saved in all_saved}, lifetimes)
-            for row in (None, flat_row)
-        )
+            for row in dict.fromkeys((None, flat_row))
+        ]
+        shaped, flat = options[0], options[-1]
         parts.append(flat if shaped.nbytes > _WORTH_FLATTENING * flat.nbytes else shaped)
     return Allocation(
         _merged(part.places for part in parts),

@@ -1,5 +1,6 @@
 """Running one job: reading its inputs from the loop's buffers, and writing its results to them."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from jax import lax
 from jaxpipe.backend.places import Buffer, Channel, read_block, read_row, write_block
 from jaxpipe.backend.routines import Added, Operand, Routine, Sent, Sink, Source, Stored
 from jaxpipe.backend.tick_plan import JobRow, TickPlan
+from jaxpipe.backend.tpu import SMALLEST_KEPT_APART
 from jaxpipe.ir.evaluate import evaluate, run_op, staging
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Scan
@@ -19,8 +21,8 @@ from jaxpipe.ir.program import Value
 State = dict[Hashable, Any]
 """The arrays that the tick loop carries.
 
-A stash, an inbox or flattened accumulators are found under their `Buffer`, an outbox under its
-`Outbox`, and any other accumulator under its position among the loop's results.
+A stash, an inbox or accumulators that share a buffer are found under their `Buffer`, an outbox
+under its `Outbox`, and any other accumulator under its position among the loop's results.
 """
 
 
@@ -34,7 +36,7 @@ class Outbox:
 def key_of(sink: Sink, plan: TickPlan) -> Hashable:
     """Where in the state the array is that `sink` writes to."""
     if isinstance(sink, Added):
-        place = plan.flattened.get(sink.position)
+        place = plan.accumulators.get(sink.position)
         return place.buffer if place else sink.position
     return Outbox(sink.place.buffer) if isinstance(sink, Sent) else sink.place.buffer
 
@@ -45,7 +47,7 @@ class JobRunner:
 
     Attributes:
       coefficients: Each micro-batch's factor in a weighted sum.
-      operands: The arrays behind the inputs of the loop's body.
+      operands: The array behind each input of the loop's body, or the buffer that it lies in.
       row: This rank's entry for this tick in the table of jobs.
     """
 
@@ -116,17 +118,21 @@ class JobRunner:
 
     def read(self, state: State, source: Source, value: Value, layer: Any = None) -> Any:
         """The array for `value`, or one `layer` of it."""
+        shape, platform = value.shape if layer is None else value.shape[1:], self.plan.platform
         if isinstance(source, Operand):
             x = self.operands[source.position]
+            if stacked := self.plan.weights.get(source.position):
+                return stacked.load(x, self._rows_on(source), shape, platform, layer)
             return x if source.position < self.loop.shared else read_row(x, self.row.microbatch)
-        place, platform = source.place, self.plan.platform
+        place = source.place
         if isinstance(source, Sent):
             return place.load(state[Outbox(place.buffer)], 0, value.shape, platform)
         slot = self.row.slot(source.column)
         if isinstance(place.buffer.use, Channel):
             return place.load(read_row(state[place.buffer], slot), 0, value.shape, platform)
-        shape = value.shape if layer is None else value.shape[1:]
-        return place.load(state[place.buffer], slot, shape, platform, layer)
+        x = place.load(state[place.buffer], slot, shape, platform, layer)
+        is_large = math.prod(shape) * value.itemsize >= SMALLEST_KEPT_APART
+        return lax.optimization_barrier(x) if platform.fuses_products and is_large else x
 
     def write(self, array: Any, sink: Sink, x: Any, layer: Any = None) -> Any:
         """`array` with `x` in it, which is one `layer` of the sink's value if that is given."""
@@ -142,12 +148,20 @@ class JobRunner:
             reduction = self.loop.reductions[sink.position]
             return reduction.update(accumulator, x, self.row.microbatch, self.coefficients)
 
-        if place := self.plan.flattened.get(sink.position):
-            # A GPU copies a whole buffer to update a slice at a constant index. So the start, which
-            # is zero, is written in a way that XLA can't see through.
-            first, block = place.as_block(x, jnp.minimum(self.row.microbatch, 0), platform, layer)
+        if place := self.plan.accumulators.get(sink.position):
+            first, block = place.as_block(x, self._rows_on(sink), platform, layer)
         elif layer is None:
             return updated(array, x)
         else:
             first, block = [layer, *[np.int32(0)] * jnp.ndim(x)], lax.expand_dims(x, [0])
         return write_block(array, first, updated(read_block(array, first, block.shape), block))
+
+    def _rows_on(self, end: Operand | Added) -> Any:
+        """How many rows after the routine's own weight or accumulator this job's lies.
+
+        A GPU copies a whole buffer to update a slice at a constant index. So a zero is written in a
+        way that XLA can't see through.
+        """
+        if end.column is None:
+            return jnp.minimum(self.row.microbatch, 0)
+        return self.row.slot(end.column)

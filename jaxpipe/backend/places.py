@@ -52,7 +52,7 @@ class Buffer(NamedTuple):
     """An array of rows.
 
     Attributes:
-      use: What it holds. None stands for flattened accumulators.
+      use: What it holds. None stands for accumulators, or for weights.
       row: The shape of a row.
       number: Keeps apart buffers that are otherwise equal.
     """
@@ -70,6 +70,11 @@ class Buffer(NamedTuple):
         if flat_row is None or value.is_key or not value.size:
             return Buffer(use, value.shape, value.dtype), 1
         return Buffer(use, flat_row, value.dtype), -(-value.size // math.prod(flat_row))
+
+    @property
+    def is_flattened_sums(self) -> bool:
+        """Whether it holds accumulators of any shape, and not like ones, each in a row."""
+        return self.use is None and not self.number
 
     @property
     def row_bytes(self) -> int:
@@ -144,10 +149,11 @@ class Place(NamedTuple):
     def _in_order(self, block: Any, platform: Platform) -> Any:
         """`block`, with its order in memory stated where the platform needs that.
 
-        The two dimensions that fill a TPU's tile best go last.
+        The two dimensions that fill a TPU's tile best go last. Stacked weights and accumulators
+        are left to the compiler, as they are in a scan.
         """
-        row = self.buffer.row
-        if not platform.fixes_buffer_layouts or len(row) < 2 or is_key(self.buffer):
+        row, is_plain = self.buffer.row, self.buffer.use is None and self.buffer.number
+        if not platform.fixes_buffer_layouts or len(row) < 2 or is_key(self.buffer) or is_plain:
             return block
         free, last = list(range(1, block.ndim)), list[int]()
         for side in reversed(TPU_TILE):

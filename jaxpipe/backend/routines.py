@@ -4,24 +4,29 @@ Tasks whose code and places are the same share one routine, whatever their rank.
 compiled once. What differs between their jobs, the slots, is looked up in a table as the loop runs.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxpipe.backend.allocation import Allocation, Route, SavedValues
-from jaxpipe.backend.places import Channel, Place
+from jaxpipe.backend.places import Channel, Place, Stash
 from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.loop import Loop, Result, Task, ops_by_task
+from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import free_values
 
 
 @dataclass(frozen=True)
 class Operand:
-    """The input of the loop's body at `position`: shared, or this micro-batch's slice."""
+    """The input of the loop's body at `position`: shared, or this micro-batch's slice.
+
+    With a `column`, the job reads the input that lies so many rows after that one in their buffer.
+    """
 
     position: int
+    column: int | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,10 @@ class Sent:
 
 @dataclass(frozen=True)
 class Added:
-    """The accumulator at `position` among the loop's results."""
+    """The accumulator at `position` among the loop's results. See `Operand` for `column`."""
 
     position: int
+    column: int | None = None
 
 
 Source = Operand | Stored | Sent
@@ -56,11 +62,12 @@ class Use(NamedTuple):
     Attributes:
       program: The task's own ops. They are the routine's, on other values.
       columns: For each of the routine's columns, the values that it is for, and each micro-batch's
-        slot: a row of a stash's buffer, or an index into an inbox.
+        slot: a row of a stash's buffer, or an index into an inbox. The column of an `Operand` or
+        an `Added` is for no values.
     """
 
     program: Program
-    columns: Sequence[tuple[SavedValues, Sequence[int]]]
+    columns: Sequence[tuple[SavedValues | None, Sequence[int]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +117,37 @@ def find_routines(loop: Loop, allocation: Allocation) -> list[Routine]:
         routine = routines.setdefault(key, Routine(program, sources, sinks))
         routine.tasks[task] = Use(program, list(columns.numbers))
     return list(routines.values())
+
+
+def streamed(
+    loop: Loop, routine: Routine, weights: Collection[int], accumulators: Mapping[int, Place]
+) -> dict[Value, Source | Sink]:
+    """The stacked operands and results of the routine's scans that can stay where they are kept.
+
+    `weights` and `accumulators` are those that lie in buffers, by their positions.
+    """
+    program, uses = routine.program, Counter(routine.program.outputs)
+    values, ends = (*program.inputs, *program.outputs), (*routine.sources, *routine.sinks)
+    kept_in: dict[Value, Source | Sink] = dict(zip(values, ends, strict=True))
+    stacks: dict[Value, Source | Sink] = {}
+    for scan in program.find(Scan):
+        stacks |= {v: kept_in[v] for v in scan.stacked_inputs if v in program.inputs}
+        for value in scan.outputs[scan.carries :]:
+            readers = program.consumers[value]
+            if not readers and uses[value] == 1:
+                stacks[value] = kept_in[value]
+            elif list(map(type, readers)) == [Result] and not uses[value]:
+                stacks[value] = kept_in[readers[0].outputs[0]]
+
+    def has_layers(stack: Value, where: Source | Sink) -> bool:
+        if isinstance(where, Operand):
+            return where.position in weights
+        if isinstance(where, Added):
+            place, is_sum = accumulators.get(where.position), loop.reductions[where.position].is_sum
+            return is_sum and (place is None or place.has_layers(stack))
+        return isinstance(where.place.buffer.use, Stash) and where.place.has_layers(stack)
+
+    return {v: where for v, where in stacks.items() if v.size and has_layers(v, where)}
 
 
 class _Columns:

@@ -1,7 +1,7 @@
 """Everything that the tick loop needs to know, worked out before any of it is traced."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,17 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpipe.backend.allocation import Allocation, Route, allocate, job_ticks
-from jaxpipe.backend.places import Buffer, Channel, Place, Stash
-from jaxpipe.backend.routines import Added, Routine, Sink, Source, Stored, Use, find_routines
-from jaxpipe.ir.loop import Loop, Pipeline, Result, Task
-from jaxpipe.ir.ops import Scan
+from jaxpipe.backend.places import Buffer, Channel, Place
+from jaxpipe.backend.routines import (
+    Routine,
+    Sink,
+    Source,
+    Use,
+    find_routines,
+    streamed,
+)
+from jaxpipe.backend.sharing import share
+from jaxpipe.ir.loop import Loop, Pipeline, Task
 from jaxpipe.ir.program import Value
-from jaxpipe.ir.reductions import Reduction
 from jaxpipe.schedules import Table
-from jaxpipe.target.platform import Platform, RowShape
+from jaxpipe.target.platform import TPU_TILE, Platform, RowShape
 
 _WORTH_FLATTENING = 1.25
 """Accumulators are flattened only if they would take this many times the room in their shapes."""
+
+_MOST_TICKS = 0.75
 
 IDLE = -1
 """In the table of jobs, the routine of a rank that has no job."""
@@ -66,9 +74,10 @@ class TickPlan:
       departures: For each hand-off with a `ppermute` of its own, whether any rank has something to
         send in each tick. A late one is here only if it travels beside the job. It then has no
         guard, which would prevent that. Any other is skipped when it carries nothing.
-      flattened: The accumulators, by position, that share flattened buffers, because the ranks'
+      weights: The place of each shared operand, by position, that is stacked with like ones.
+      accumulators: Likewise for the accumulators. They also share buffers, flattened, if the ranks'
         gradients have different shapes.
-      streamed: For each routine, the stacks that its scans read or write in a stash or an
+      streamed: For each routine, the stacks that its scans read or write in a buffer or an
         accumulator a layer at a time, so that the job holds no copy of them.
     """
 
@@ -80,8 +89,9 @@ class TickPlan:
     spanning: Mapping[Task, np.ndarray]
     arrivals: Mapping[HandOff, np.ndarray]
     departures: Mapping[HandOff, np.ndarray]
-    flattened: Mapping[int, Place]
-    streamed: Mapping[Routine, Mapping[Value, Stored | Added]]
+    weights: Mapping[int, Place]
+    accumulators: Mapping[int, Place]
+    streamed: Mapping[Routine, Mapping[Value, Source | Sink]]
 
     def carrier(self, hand_off: HandOff) -> HandOff:
         """The one of `departures` whose `ppermute` brings what `hand_off` delivers."""
@@ -89,19 +99,23 @@ class TickPlan:
 
     @property
     def accumulator_rows(self) -> dict[Buffer, int]:
-        """The length of each buffer of flattened accumulators."""
-        return _lengths(self.flattened)
+        """The length of each buffer of accumulators."""
+        return _lengths(self.accumulators)
 
 
-def plan_ticks(loop: Pipeline, platform: Platform) -> TickPlan:
-    """Allocates the buffers of `loop`, finds its routines, and builds its tables."""
+def plan_ticks(loop: Pipeline, platform: Platform, saves_memory: bool) -> TickPlan:
+    """Allocates the buffers of `loop`, finds its routines, and builds its tables.
+
+    Unless it `saves_memory`, nothing is flattened where that would take time.
+    """
     table = loop.table
     for row in platform.flat_rows:
-        allocation, flattened = allocate(loop.body, table, row), _flatten_accumulators(loop, row)
+        allocation = allocate(loop.body, table, row if saves_memory or row != TPU_TILE else None)
+        flattened = _flatten_accumulators(loop, row) if saves_memory else {}
         ends = [*allocation.rows.values(), *(place.end for place in flattened.values())]
         if max(ends, default=0) < 2**31:
             break
-    routines = find_routines(loop, allocation)
+    routines, weights, accumulators = share(loop, find_routines(loop, allocation), flattened)
     arrivals, departures = _hand_offs(table, allocation, platform)
     uses = {task: (i, use) for i, each in enumerate(routines) for task, use in each.tasks.items()}
     spanning = sorted((task for task in uses if task.chunk in loop.spanning), key=lambda t: t.order)
@@ -114,8 +128,9 @@ def plan_ticks(loop: Pipeline, platform: Platform) -> TickPlan:
         spanning={task: _job_table(table, allocation, {task: uses[task]}) for task in spanning},
         arrivals=arrivals,
         departures=departures,
-        flattened=flattened,
-        streamed={each: _streamed(each, loop.reductions, flattened) for each in routines},
+        weights=weights,
+        accumulators=accumulators,
+        streamed={each: streamed(loop, each, weights, accumulators) for each in routines},
     )
 
 
@@ -133,7 +148,7 @@ def _job_table(
             # In an inbox of another rank, a spanning job gets the slot that nothing is kept in.
             slots = (
                 [allocation.inboxes[saved.use] - 1] * count
-                if isinstance(saved.use, Channel) and saved.rank != rank
+                if saved and isinstance(saved.use, Channel) and saved.rank != rank
                 else own
                 for saved, own in use.columns
             )
@@ -171,11 +186,11 @@ def _hand_offs(
 def _is_worth_overlapping(table: Table, needed: np.ndarray) -> bool:
     """Whether a `ppermute` that is `needed` in some ticks should run in every iteration.
 
-    It then hides behind those ticks' jobs. Each run that carries nothing is hidden too, but holds
-    up the job's own collectives, so two of those count against one that is of use.
+    It then hides behind those ticks' jobs. With a period of 2, it carries nothing only while the
+    pipeline fills or drains. In other tables, half of its runs could be in vain.
     """
     hidden = sum(any(tick) for tick in itertools.compress(table.ticks, needed))
-    return 2 * hidden > len(table.ticks) // table.period - needed.sum()
+    return hidden > 0 if table.period == 2 else hidden >= _MOST_TICKS * len(table.ticks)
 
 
 def _flatten_accumulators(loop: Loop, row: RowShape) -> dict[int, Place]:
@@ -204,32 +219,3 @@ def _lengths(flattened: Mapping[int, Place]) -> dict[Buffer, int]:
     for place in flattened.values():
         rows[place.buffer] = max(rows[place.buffer], place.end)
     return dict(rows)
-
-
-def _streamed(
-    routine: Routine, reductions: Sequence[Reduction], flattened: Mapping[int, Place]
-) -> dict[Value, Stored | Added]:
-    """The stacked operands and results of the routine's scans that can stay where they are kept."""
-    program, uses = routine.program, Counter(routine.program.outputs)
-    kept_in = dict(
-        zip((*program.inputs, *program.outputs), (*routine.sources, *routine.sinks), strict=True)
-    )
-    stacks: dict[Value, Any] = {}
-    for scan in program.find(Scan):
-        stacks |= {v: kept_in[v] for v in scan.stacked_inputs if v in program.inputs}
-        for value in scan.outputs[scan.carries :]:
-            readers = program.consumers[value]
-            if not readers and uses[value] == 1:
-                stacks[value] = kept_in[value]
-            elif list(map(type, readers)) == [Result] and not uses[value]:
-                stacks[value] = kept_in[readers[0].outputs[0]]
-
-    def has_layers(stack: Value, where: Source | Sink) -> bool:
-        if isinstance(where, Added):
-            place = flattened.get(where.position)
-            return reductions[where.position].is_sum and (place is None or place.has_layers(stack))
-        if not isinstance(where, Stored):
-            return False
-        return isinstance(where.place.buffer.use, Stash) and where.place.has_layers(stack)
-
-    return {v: where for v, where in stacks.items() if v.size and has_layers(v, where)}

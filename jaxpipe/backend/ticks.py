@@ -13,6 +13,7 @@ Every routine has a guard of its own, which carries only the arrays that it writ
 over all state would make XLA copy the stashes. No hand-off is under such a guard.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -47,6 +48,12 @@ class TickLoop(Pipeline):
 
     def run(self, *args: Any) -> Sequence[Any]:
         _, coefficients, *operands = args
+        stacks = defaultdict(list)
+        for position, place in self.plan.weights.items():
+            stacks[place.buffer].append(operands[position])
+        buffers = {buffer: jnp.stack(rows) for buffer, rows in stacks.items()}
+        for position, place in self.plan.weights.items():
+            operands[position] = buffers[place.buffer]
         return _Ticks(self, self.plan, coefficients, operands).run()
 
 
@@ -95,7 +102,7 @@ class _Ticks:
         for buffer, rows in self.plan.accumulator_rows.items():
             state[buffer] = jnp.zeros((rows, *buffer.row), buffer.dtype)
         for position, like in enumerate(self.loop.outputs):
-            if position not in self.plan.flattened:
+            if position not in self.plan.accumulators:
                 state[position] = self.loop.reductions[position].start(jnp.zeros(*like.type))
         return state
 
@@ -213,7 +220,7 @@ class _Ticks:
 
     def accumulated(self, state: State, position: int) -> Any:
         """One of the loop's results, in its own shape."""
-        if place := self.plan.flattened.get(position):
+        if place := self.plan.accumulators.get(position):
             shape = self.loop.outputs[position].shape
             return place.load(state[place.buffer], 0, shape, self.plan.platform)
         return state[position]

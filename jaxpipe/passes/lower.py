@@ -1,22 +1,41 @@
 """The lower pass: gives each pipeline its buffers and its tick loop, for the target's platform.
 
 It needs the one program of all ranks, and leaves one that `backend/emit.py` can stage.
+
+Unlike ranks need less memory if their arrays are flattened into common buffers. On an accelerator
+that costs every job passes over memory, so there it is done only if the step might not fit without.
 """
 
 from jaxpipe.backend.cpu import adapt_to_cpus
+from jaxpipe.backend.estimates import peak_bytes
 from jaxpipe.backend.tick_plan import plan_ticks
 from jaxpipe.backend.ticks import TickLoop
+from jaxpipe.backend.tpu import adapt_to_tpus
 from jaxpipe.ir.loop import Pipeline
+from jaxpipe.ir.program import Program
 from jaxpipe.passes.compilation import Compilation
+
+_SURELY_FITS = 0.85
+"""The share of a device's memory up to which a step fits, though its peak is only an estimate."""
 
 
 def run(compilation: Compilation) -> Compilation:
     program, target = compilation.program, compilation.target
     if target.platform.is_cpu:
         program = adapt_to_cpus(program)
+    if target.platform.fuses_products:
+        program = adapt_to_tpus(program)
 
-    def lower(loop: Pipeline) -> TickLoop:
-        plan = plan_ticks(loop, target.platform)
-        return loop.specialized(TickLoop, pipe_axis=target.pipe_axis, plan=plan)
+    def lowered(saves_memory: bool) -> Program:
+        def lower(loop: Pipeline) -> TickLoop:
+            plan = plan_ticks(loop, target.platform, saves_memory)
+            return loop.specialized(TickLoop, pipe_axis=target.pipe_axis, plan=plan)
 
-    return compilation.with_program(program.replacing(Pipeline, lower))
+        return program.replacing(Pipeline, lower)
+
+    if target.hardware and not target.platform.is_cpu and program.find(Pipeline):
+        fast = lowered(saves_memory=False)
+        room = _SURELY_FITS * target.hardware.memory
+        if peak_bytes(fast, compilation.input_groups, target) <= room:
+            return compilation.with_program(fast)
+    return compilation.with_program(lowered(saves_memory=True))

@@ -192,7 +192,7 @@ class Adviser:
         yield _avoidable(
             [charge for charge in self._charges if charge.op.name == "reorder"],
             "arrays are copied to and from the flattened buffers of unlike ranks",
-            "Cut the model so that the ranks have like weights.",
+            "They are flattened to fit in memory. Use span=True, or give the ranks like weights.",
         )
 
     @property

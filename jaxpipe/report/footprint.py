@@ -1,18 +1,16 @@
-"""Bytes for state, gradients and stash, and their peak with all else that a device holds."""
+"""Bytes for state, gradients and stash: what each rank needs, and what all allocate."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxpipe.backend.allocation import Route, job_ticks
+from jaxpipe.backend.estimates import accumulator_bytes
 from jaxpipe.backend.tick_plan import TickPlan
 from jaxpipe.backend.ticks import TickLoop
-from jaxpipe.ir.loop import Loop, Pipeline
+from jaxpipe.ir.loop import Loop
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.report.jobs import job_program
-from jaxpipe.target.memory import Gauge
 
 
 class Footprint(NamedTuple):
@@ -52,15 +50,6 @@ def gradients(compilation: Compilation) -> Footprint:
     return Footprint(needed, allocated)
 
 
-def accumulator_bytes(loop: Loop, positions: Collection[int]) -> int:
-    """What the loop allocates for some accumulators, counting all of each buffer that has one."""
-    flattened = loop.plan.flattened if isinstance(loop, TickLoop) else {}
-    rows = loop.plan.accumulator_rows if isinstance(loop, TickLoop) else {}
-    buffers = {flattened[i].buffer for i in positions if i in flattened}
-    apart = sum(loop.outputs[i].nbytes for i in positions if i not in flattened)
-    return apart + sum(rows[buffer] * buffer.row_bytes for buffer in buffers)
-
-
 def stash(compilation: Compilation) -> Footprint:
     """The stashes and inboxes of the loop that has the largest, since they end with their loop."""
     needed, allocated = np.zeros(compilation.target.ranks, np.int64), 0
@@ -82,25 +71,3 @@ def _most_waiting(plan: TickPlan) -> np.ndarray:
             changes[life.stored, ranks] += nbytes
             changes[life.last_read + 1, ranks] -= nbytes
     return changes.cumsum(0).max(0)
-
-
-def peak_bytes(compilation: Compilation) -> int:
-    """The most bytes that a device holds at once, arguments included."""
-    program = compilation.program
-    groups = zip(compilation.input_groups, program.inputs, strict=True)
-    donated = {value for group, value in groups if group.donated}
-    return Gauge(compilation.target.timer.platform, _pipeline_bytes).step(program, donated)
-
-
-def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
-    """Stashes, inboxes, outboxes, hand-offs in transit, and the largest job's temporaries."""
-    assert isinstance(loop, TickLoop)
-    plan, allocation = loop.plan, loop.plan.allocation
-    results = sum(value.nbytes for value in loop.outputs)
-    flattening = accumulator_bytes(loop, range(len(loop.outputs))) - results
-    copies: Mapping[object, int] = Counter(
-        [*allocation.inboxes, *(h.channel for h in plan.departures)]
-    )
-    outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
-    jobs = (gauge.peak(job_program(loop, routine)) for routine in plan.routines)
-    return flattening + outboxes + allocation.nbytes + max(jobs, default=0)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from jaxpipe.backend.estimates import peak_bytes
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import under_mesh
 from jaxpipe.ir.loop import Pipeline
@@ -149,10 +150,8 @@ def make_plan(compilation: Compilation) -> Plan:
         Rank(tuple(own), sum(chunk.cost for chunk in own), *needed)
         for own, *needed in zip(chunks, state.needed, gradients.needed, stash.needed, strict=True)
     )
-    arguments, peak = (
-        sum(value.nbytes for value in program.inputs),
-        footprint.peak_bytes(compilation),
-    )
+    arguments = sum(value.nbytes for value in program.inputs)
+    peak = peak_bytes(program, compilation.input_groups, target)
     spare = hardware.memory - peak if hardware else None
     return Plan(
         name=compilation.name,

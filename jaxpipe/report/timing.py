@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from jaxpipe.backend.estimates import job_program
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop, Task
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import ancestors
-from jaxpipe.report.jobs import job_program
 from jaxpipe.schedules import Costs, Timeline, simulate
 from jaxpipe.schedules.jobs import KINDS
 from jaxpipe.schedules.table import Urgency

@@ -137,6 +137,16 @@ def data_across():
     assert_close(step(*jp.restore(path, state), batch(2), 1.0), on_one_device(3))
 
 
+def spanning_or_not():
+    """A tied table whose length the ranks don't divide."""
+    mesh, params = jp.make_mesh(pipe=jax.process_count(), data=-1), transformer(4, 8, 2, 21, True)
+    fn, batch = jp.value_and_grad(lm_loss, microbatches=4), tokens(8, vocabulary=21)
+    for span, schedule in (True, "eager_1f1b"), (True, "zb_h1"), (False, "eager_1f1b"):
+        step = jp.parallelize(mesh, in_specs=(None, P("data")), schedule=schedule, span=span)(fn)
+        assert any(chunk.spans for chunk in step.plan(params, batch).ranks[0].chunks) == span
+        assert_close(step(params, batch), jax.jit(fn)(params, batch))
+
+
 def moves():
     mesh = jp.make_mesh(pipe=2, data=2)
     first, last = (Mesh(devices, ("data",)) for devices in mesh.devices)
@@ -296,7 +306,7 @@ def run(*checks):
 
 
 def four():
-    run(pipe_across_hosts, data_across, own_rows)
+    run(pipe_across_hosts, data_across, spanning_or_not, own_rows)
     report("digest", digest_of_a_transformer())
 
 
@@ -304,6 +314,7 @@ def two():
     run(
         pipe_across_hosts,
         data_across,
+        spanning_or_not,
         moves,
         disagreements,
         unequal_replicas,

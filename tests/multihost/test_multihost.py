@@ -42,7 +42,9 @@ def resumed(folder, killed):
     return launch("resumed", folder, processes=2, devices=1, first_seed=3)
 
 
-@pytest.mark.parametrize("check", ["pipe_across_hosts", "data_across", "own_rows"])
+@pytest.mark.parametrize(
+    "check", ["pipe_across_hosts", "data_across", "spanning_or_not", "own_rows"]
+)
 def test_four_processes(four, check):
     assert all(process[check] for process in four)
 
@@ -52,6 +54,7 @@ def test_four_processes(four, check):
     [
         "pipe_across_hosts",
         "data_across",
+        "spanning_or_not",
         "moves",
         "disagreements",
         "unequal_replicas",

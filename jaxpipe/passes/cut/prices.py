@@ -18,6 +18,9 @@ from jaxpipe.passes.rough import Rough
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.target.timer import Charge
 
+_SHORTEST_COLLECTIVE = 1e-5
+"""Seconds. The stand-in for an unknown CPU has no latencies, and would span the tiniest model."""
+
 _KERNELS = 3
 """An op and its backward pass take about this many kernels, however small a device's part is."""
 
@@ -75,7 +78,8 @@ class Prices:
 
     def _over_ranks(self, collective: str, nbytes: float) -> float:
         assert self._target.pipe_axis is not None
-        return self._target.timer.links.seconds(collective, (self._target.pipe_axis,), nbytes)
+        links, axes = self._target.timer.links, (self._target.pipe_axis,)
+        return max(links.seconds(collective, axes, nbytes), _SHORTEST_COLLECTIVE)
 
     @cached_property
     def _same(self) -> Collection[Value]:

@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterable, Sequence
 from jaxpipe.ir.program import Value
 
 _Vertex = tuple[Value, bool]  # A value as it is needed (False), and as it is remade (True).
+_SINK: _Vertex = Value((), None), False
 
 
 def values_to_remake(
     needed: Iterable[Value],
     made_from: Callable[[Value], Sequence[Value] | None],
     price: Callable[[Value], float],
+    effort: Callable[[Value], float],
 ) -> set[Value]:
-    """The values to compute again, so that those kept have the least total price.
+    """The values to compute again, so that keeping some and remaking those costs least.
 
     It is a minimum cut between the needed values and those that can't be remade. Of equally cheap
     cuts it is the one that remakes least.
@@ -28,28 +30,30 @@ def values_to_remake(
       needed: The values that must be at hand.
       made_from: A value's operands, or None if it can only be kept.
       price: What keeping a value costs.
+      effort: What remaking it from its operands costs. That is an edge straight to the sink.
     """
     capacity: dict[_Vertex, dict[_Vertex, float]] = defaultdict(dict)
     seen: set[_Vertex] = set()
-    cut_off: set[_Vertex] = set()  # No more flow gets from these to a value that must be kept.
+    cut_off: set[_Vertex] = set()  # No more flow gets from these to the sink.
 
     def edges(vertex: _Vertex) -> dict[_Vertex, float]:
         if vertex not in seen:
             seen.add(vertex)
             value, remade = vertex
             if remade:
-                capacity[vertex].update({(x, False): math.inf for x in made_from(value) or ()})
+                operands = made_from(value)
+                capacity[vertex][_SINK] = math.inf if operands is None else effort(value)
+                capacity[vertex].update({(x, False): math.inf for x in operands or ()})
             else:
                 capacity[vertex][value, True] = price(value)
         return capacity[vertex]
 
     def push(start: _Vertex) -> bool:
-        """Sends flow along a shortest path to a value that must be kept, if there is still one."""
+        """Sends flow along a shortest path to the sink, if there is still one."""
         parents: dict[_Vertex, _Vertex] = {start: start}
         queue = [start]
         for vertex in queue:
-            value, remade = vertex
-            if remade and made_from(value) is None:
+            if vertex is _SINK:
                 path = []
                 while vertex != start:
                     path.append((parents[vertex], vertex))

@@ -1,11 +1,11 @@
 """Keeping stashes small: a job computes again what is cheaper to compute than to store.
 
-Storing a value costs a write and a read, and room for every micro-batch in flight. An
-elementwise op that is fused into its reader costs next to nothing.
+Storing a value costs passes over memory, and room for every micro-batch in flight. An elementwise
+op that is fused into its reader costs only its arithmetic. The hardware's figures weigh the two.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
@@ -16,17 +16,36 @@ from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, alike_once, ancestors, free_values, prune, substitute
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.schedule.mincut import values_to_remake
+from jaxpipe.target.timer import Timer
+from jaxpipe.target.work import work_of
 
-Sizer = Callable[[Value], int]
-"""The bytes of one device's part of a value."""
+_PASSES = 4
+"""A stashed value is written and read. Its copies into and out of the stash add as much again."""
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Weighs storing against computing, in a device's bytes in a stash."""
+
+    nbytes: Callable[[Value], int]
+    timer: Timer
+
+    def effort(self, op: Op | None, value: Value) -> int:
+        """How many bytes could be stashed in the time that `op` takes to compute `value`."""
+        if op is None or not value.nbytes:
+            return 0
+        operations = work_of(op).elementwise * self.nbytes(value) / value.nbytes
+        return int(
+            operations / self.timer.hardware.vector_flops / self.timer.memory_seconds(_PASSES)
+        )
 
 
 def thin_stashes(
-    body: Program, shared: Sequence[Value], roles: Collection[Role], nbytes: Sizer
+    body: Program, shared: Sequence[Value], roles: Collection[Role], scales: Scales
 ) -> Program:
-    """Makes each job with one of `roles` read as few bytes from other jobs as it can."""
+    """Makes each job with one of `roles` compute again what it had better not read from others."""
     same = invariant(body.ops, shared)
-    body = _thin_scans(body, roles, same, nbytes)
+    body = _thin_scans(body, roles, same, scales)
     constants = invariant(body.ops, ())
     producers = dict(body.producers)
     tasks = ops_by_task(body)
@@ -35,7 +54,7 @@ def thin_stashes(
     for task in sorted(tasks, key=lambda task: task.order):
         job = tasks[task]
         if job[0].tag.role in roles:
-            job = _thin_job(job, task, producers, same, constants, order, nbytes)
+            job = _thin_job(job, task, producers, same, constants, order, scales)
         ops += job
     return prune(body.with_ops(ops))
 
@@ -47,7 +66,7 @@ def _thin_job(
     same: Collection[Value],
     constants: Collection[Value],
     order: dict[Op, int],
-    nbytes: Sizer,
+    scales: Scales,
 ) -> list[Op]:
     """The ops of `job`, after copies of the other jobs' ops whose results it had better remake.
 
@@ -70,9 +89,12 @@ def _thin_job(
         # What is stored anyway costs half: a hand-off, or a forward value that the weight gradient
         # reads, since the input gradient has most of those in the stash already.
         stored = op.tag.chunk != task.chunk or (task.kind == "W" and op.tag.role is Role.FORWARD)
-        return max(nbytes(value), 1) / (2 if stored else 1)
+        return max(scales.nbytes(value), 1) / (2 if stored else 1)
 
-    remade = values_to_remake(free_values(job), made_from, price)
+    def effort(value: Value) -> float:
+        return scales.effort(producers.get(value), value)
+
+    remade = values_to_remake(free_values(job), made_from, price, effort)
     again = sorted(
         {producers[value] for value in remade if value in producers}, key=order.__getitem__
     )
@@ -93,7 +115,7 @@ def _with_copies(
 
 
 def _thin_scans(
-    body: Program, roles: Collection[Role], same: Collection[Value], nbytes: Sizer
+    body: Program, roles: Collection[Role], same: Collection[Value], scales: Scales
 ) -> Program:
     """Thins the residuals that one scan over layers stacks for another, as for a job's stash."""
     current = {scan: scan for scan in body.find(Scan)}
@@ -104,15 +126,15 @@ def _thin_scans(
             if isinstance(early, Scan) and early.tag.chunk == late.tag.chunk:
                 pair = current[early], current[late]
                 key = _thin_pair, *(value in same for value in pair[0].inputs)
-                thinned = alike_once(pair, key, partial(_thin_pair, *pair, same, nbytes))
+                thinned = alike_once(pair, key, partial(_thin_pair, *pair, same, scales))
                 current[early], current[late] = cast(list[Scan], thinned)
     return body.replacing(Scan, current.__getitem__)
 
 
 def _thin_pair(
-    early: Scan, late: Scan, same: Collection[Value], nbytes: Sizer
+    early: Scan, late: Scan, same: Collection[Value], scales: Scales
 ) -> tuple[Scan, Scan]:
-    """The two scans, with `early` stacking as few bytes for `late` as it can."""
+    """The two scans, with `early` stacking only what `late` had better not compute again."""
     source, count = early.body, early.carries
     behind = dict(zip(early.outputs[count:], source.outputs[count:], strict=True))
     consts, carries, stacked = late.parts(list(zip(late.body.inputs, late.inputs, strict=True)))
@@ -130,9 +152,12 @@ def _thin_pair(
         return op.inputs if op.has(Trait.RECOMPUTABLE) or value in free else None
 
     def price(value: Value) -> float:
-        return max(nbytes(value), 1) / (2 if value in given else 1)
+        return max(scales.nbytes(value), 1) / (2 if value in given else 1)
 
-    remade = values_to_remake(needed.values(), made_from, price)
+    def effort(value: Value) -> float:
+        return scales.effort(source.producers.get(value), value)
+
+    remade = values_to_remake(needed.values(), made_from, price, effort)
     again = [op for op in source.ops if not remade.isdisjoint(op.outputs)]
     reading = [substitute(op, needed) for op in late.body.ops]
     # The body's outputs are renamed along with the ops, as the operands of an op that is dropped.
