@@ -103,7 +103,7 @@ def check(
     specs = jp.rules(model.specs), None, P("data")
     chosen: dict[str, Any] = {"in_specs": specs, "schedule": options.schedule}
     if name in llama.SMALL:  # With no memory to spare, unlike ranks get flattened buffers.
-        hardware = replace(jp.Hardware.named(cluster.chip.lower()), memory=1)
+        hardware = replace(jp.Hardware.named(cluster.chip.lower()), memory=2**20)
         chosen |= {"span": name == "spanning", "hardware": hardware}
     step = contenders.decorated(model.loss, microbatches, mesh, **chosen)
     args = params, jax.eval_shape(OPTIMIZER.init, params), batch

@@ -22,14 +22,17 @@ from checks import estimates, llama
 from checks.estimates import Estimates
 from checks.peer import lower_grad_pipeline
 
-MICROBATCHES, ROWS = 16, 2
+ROWS = 2
+
+_TIED = replace(llama.WIDE, layers=6, width=3072, heads=24, vocabulary=150000, tied=True)
+"""The peer needs a width that the three ranks divide."""
 
 SHAPES = {
     "plain": (llama.WIDE, (4, 1, 1)),
     "scanned": (replace(llama.WIDE, layers=16, stacked=True), (4, 1, 1)),
     "remat": (replace(llama.WIDE, remat=True), (4, 1, 1)),
     "model=2": (llama.WIDE, (4, 1, 2)),
-    "tied": (replace(llama.WIDE, layers=6, vocabulary=150000, tied=True), (3, 1, 1)),
+    "tied": (_TIED, (3, 1, 1)),
 }
 """Each model, with a size for each of `clusters.AXES`."""
 
@@ -51,18 +54,18 @@ def main() -> None:
 
 def race(model: llama.Llama, mesh: Mesh, flags: dict) -> tuple[estimates.Figures, float]:
     """jaxpipe's figures, and the peer's efficiency. Of each program only its loops are counted."""
-    params = jax.eval_shape(model.init)
-    tokens = jax.ShapeDtypeStruct((MICROBATCHES * ROWS, model.length), jnp.int32)
+    params, microbatches = jax.eval_shape(model.init), 4 * mesh.shape["pipe"]
+    tokens = jax.ShapeDtypeStruct((microbatches * ROWS, model.length), jnp.int32)
     batch = {"x": tokens, "y": tokens}
     args = params, jax.eval_shape(OPTIMIZER.init, params), batch
     specs = jp.rules(model.specs), None, P("data")
-    step = contenders.decorated(model.loss, MICROBATCHES, mesh, in_specs=specs, chunks=2)
+    step = contenders.decorated(model.loss, microbatches, mesh, in_specs=specs, chunks=2)
 
-    gradient = peers.accumulated(model.loss, MICROBATCHES)
+    gradient = peers.accumulated(model.loss, microbatches)
     plain = Estimates(estimates.on_one_chip(gradient, params, batch, mesh, flags), mends_table=True)
     ours, theirs = (
         Estimates(Module(lowered.compile(flags).as_text()), mends_table=True)
-        for lowered in (step.lower(*args), lower_grad_pipeline(model, MICROBATCHES, mesh, batch))
+        for lowered in (step.lower(*args), lower_grad_pipeline(model, microbatches, mesh, batch))
     )
     return estimates.compare(step, args, ours, plain), plain.loops() / (mesh.size * theirs.loops())
 

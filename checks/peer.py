@@ -1,6 +1,7 @@
 """The Llama as a `scan` and `ppermute` pipeline under `jax.grad`, for the real compilers."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -38,9 +39,11 @@ class Pinned(llama.Llama):
 def lower_grad_pipeline(
     model: llama.Llama, microbatches: int, mesh: Mesh, batch: Any
 ) -> jax.stages.Lowered:
+    specs = replace(model, stacked=False).specs  # Every layer gets a leading dimension anyway.
+
     def sharding(path: Any, leaf: Any) -> NamedSharding:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        spec = next((spec for rule, spec in model.specs.items() if re.search(rule, name)), P(None))
+        spec = next((spec for rule, spec in specs.items() if re.search(rule, name)), P(None))
         own = spec if "layers" in name else spec[1:]
         return NamedSharding(mesh, P("pipe", *own) if leaf.ndim else P())
 

@@ -118,7 +118,7 @@ def _hardware(case: Case) -> Any:
     if not (case.hardware and case.slow_network):
         return case.hardware
     rank = math.prod(size for axis, size in case.mesh.items() if axis != "pipe")
-    return replace(jp.Hardware.named(case.hardware), node_size=rank, network_bandwidth=1e3)
+    return replace(jp.Hardware.named(case.hardware), node_size=rank, network_bandwidth=1e6)
 
 
 def _specs(case: Case, argument: str) -> Any:
