@@ -37,7 +37,7 @@ from jaxpipe.backend.places import Channel
 GIB = 2**30
 MEMORY_TOLERANCE = 0.15
 
-WORK = {"gpu": {"alike": 9.0, "unlike": 9.0, "stacked": 9.0, "spanning": 9.0}, "tpu": {}}
+WORK = {"gpu": {"alike": 1.15, "unlike": 1.17, "stacked": 1.18, "spanning": 1.19}, "tpu": {}}
 """The small models' work against `jax.jit`, with the default options. Lower it when it falls."""
 WORK_TOLERANCE = 1.05
 

@@ -7,6 +7,7 @@ against gradient accumulation under plain `jax.jit` on one chip.
 from checks import clusters  # isort: skip
 
 import argparse
+import math
 from dataclasses import replace
 
 import jax
@@ -24,15 +25,15 @@ from checks.peer import lower_grad_pipeline
 
 ROWS = 2
 
-_TIED = replace(llama.WIDE, layers=6, width=3072, heads=24, vocabulary=150000, tied=True)
-"""The peer needs a width that the three ranks divide."""
+_NARROWER = replace(llama.WIDE, width=3072, heads=24, hidden=8192)
+"""16 of these layers fit on one chip, and three ranks divide their width, as the peer needs."""
 
 SHAPES = {
     "plain": (llama.WIDE, (4, 1, 1)),
-    "scanned": (replace(llama.WIDE, layers=16, stacked=True), (4, 1, 1)),
+    "scanned": (replace(_NARROWER, layers=16, stacked=True), (4, 1, 1)),
     "remat": (replace(llama.WIDE, remat=True), (4, 1, 1)),
     "model=2": (llama.WIDE, (4, 1, 2)),
-    "tied": (_TIED, (3, 1, 1)),
+    "tied": (replace(_NARROWER, layers=6, vocabulary=150000, tied=True), (3, 1, 1)),
 }
 """Each model, with a size for each of `clusters.AXES`."""
 
@@ -47,7 +48,7 @@ def main() -> None:
     print(f"{cluster.chip}, jax {jax.__version__}\nshape     work  efficiency  that of jax.grad")
     for name in options.shapes:
         model, sizes = SHAPES[name]
-        mesh = Mesh(chips[tuple(map(slice, sizes))], clusters.AXES)
+        mesh = Mesh(chips.flat[: math.prod(sizes)].reshape(sizes), clusters.AXES)
         ours, theirs = race(model, mesh, flags)
         print(f"{name:8} {ours.work:5.2f} {ours.efficiency:11.2f} {theirs:17.2f}", flush=True)
 

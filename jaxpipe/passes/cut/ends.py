@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut, Span, compile_pattern
-from jaxpipe.passes.cut.choice import Choice, TooFewSegments
+from jaxpipe.passes.cut.choice import Choice
 from jaxpipe.passes.cut.graph import Graph, Origin
 from jaxpipe.passes.cut.prices import Prices
 from jaxpipe.passes.cut.segments import Segments, automatic_cuts, between, side_by_side
@@ -46,8 +47,8 @@ def choose_with_ends(
         return choose(graph)
     try:
         middle = choose(replace(graph, left_out=ends.nodes))
-    except TooFewSegments:
-        # The ends count as segments, so a chunk may have nothing else, and be left empty.
+    except JaxpipeError:
+        # The ends count as segments, so the cut may need them. A chunk is then left empty.
         return _with_ends(choose(graph), ends) if span is True else choose(graph)
     if span == "auto":
         plain = choose(graph)
