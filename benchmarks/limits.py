@@ -46,11 +46,12 @@ class Jobs:
     def of(plans: Mapping[str, TickPlan]) -> "Jobs":
         known: dict[Hashable, str] = {}
         names, runs = {}, {}
-        for routine in (routine for plan in plans.values() for routine in plan.routines):
+        for plan, routine in ((x, each) for x in plans.values() for each in x.routines):
             key = program_signature(routine.program), tuple(map(type, routine.sinks))
             names[routine] = name = known.setdefault(key, f"job {len(known)}")
             if name not in runs:
-                runs[name] = _alone(routine)
+                ranks = plan.table.ranks if routine.first_task in plan.spanning else None
+                runs[name] = _alone(routine, ranks)
         return Jobs(names, runs)
 
     def costs(self, plan: TickPlan, seconds: Mapping[str, np.ndarray]) -> schedules.Costs:
@@ -63,8 +64,13 @@ class Jobs:
         return schedules.Costs(*(tuple(times.get((k, c), 0.0) for c in chunks) for k in "FBW"))
 
 
-def _alone(routine: Routine) -> Callable[[], object]:
-    """As in the loop, results go into memory that is there already, or are accumulated."""
+def _alone(routine: Routine, ranks: int | None) -> Callable[[], object]:
+    """As in the loop, results go into memory that is there already, or are accumulated.
+
+    A spanning routine runs on all its `ranks`, with its collectives.
+    """
+    local = jax.sharding.Mesh(jax.local_devices()[:1], ("pipe",))
+    mesh = jp.make_mesh(pipe=ranks) if ranks else local
 
     def job(inputs: Any, buffers: Any) -> list[jax.Array]:
         each = zip(routine.sinks, evaluate(routine.program, *inputs), buffers, strict=True)
@@ -72,10 +78,12 @@ def _alone(routine: Routine) -> Callable[[], object]:
 
     def arrays(values: Any) -> list[jax.Array]:
         filled = [np.full(value.shape, 0.01).astype(value.dtype) for value in values]
-        return jax.device_put(filled, jax.local_devices()[0], may_alias=False)
+        everywhere = jax.NamedSharding(mesh, jax.P())
+        return [jax.make_array_from_callback(x.shape, everywhere, lambda _, x=x: x) for x in filled]
 
     inputs, buffers = arrays(routine.program.inputs), arrays(routine.program.outputs)
-    compiled = jax.jit(job, donate_argnums=1, keep_unused=True).lower(inputs, buffers).compile()
+    manual = jax.shard_map(job, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    compiled = jax.jit(manual, donate_argnums=1, keep_unused=True).lower(inputs, buffers).compile()
 
     def run() -> object:
         buffers[:] = compiled(inputs, buffers)

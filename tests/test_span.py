@@ -265,3 +265,11 @@ def test_auto_spans_a_head_that_would_unbalance_the_ranks(vocabulary, options, s
 def test_span_is_checked():
     with pytest.raises(jp.JaxpipeError, match='Pass True, False or "auto"'):
         jp.parallelize(jp.make_mesh(pipe=2), span=1)
+
+
+def test_a_spanning_chunks_results_may_decide_a_branch_with_collectives():
+    def fn(params, tokens):
+        loss, grads = jp.value_and_grad(with_head(SPLIT["one-hot"]), microbatches=2)(params, tokens)
+        return lax.cond(loss > 1, jnp.linalg.norm, jnp.max, grads["head"])
+
+    check(fn, jp.make_mesh(pipe=2), small(2, vocabulary=V), tokens(4), span=True)

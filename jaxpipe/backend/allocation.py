@@ -165,9 +165,13 @@ def _find_saved(body: Program, table: Table) -> list[SavedValues]:
                 key = writer, table.placement[task.chunk], *_way(writer, task, table)
                 groups[key].setdefault(value, set()).add(task)
     return [
-        SavedValues(writer, rank, tuple(sorted(set().union(*each.values()))), tuple(each), *way)
-        for (writer, rank, *way), each in groups.items()
+        SavedValues(writer, rank, _all_tasks(each), tuple(each), use, route)
+        for (writer, rank, use, route), each in groups.items()
     ]
+
+
+def _all_tasks(readers: Mapping[Value, set[Task]]) -> tuple[Task, ...]:
+    return tuple(sorted(set().union(*readers.values())))
 
 
 def _way(writer: Task, reader: Task, table: Table) -> tuple[Channel, Route]:

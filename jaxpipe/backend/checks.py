@@ -4,10 +4,11 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from jaxpipe.backend.cpu import ALL_REDUCE_SCOPE
 from jaxpipe.backend.places import Buffer, Channel, Place
 from jaxpipe.backend.routines import Added, Sent, Stored
 from jaxpipe.backend.tick_plan import IDLE, JobRow
@@ -32,7 +33,8 @@ def check_guards(device: Program, differ: Sequence[bool], pipe_axis: str) -> Non
         crosses = isinstance(op, Collective) and pipe_axis in op.axes
         if guarded and op.has(Trait.COMMUNICATES) and (crosses or op.name == "ppermute"):
             raise BrokenProgram(op, "is under a guard that differs between ranks")
-        return not op.has(Trait.AGREES) if crosses else differs
+        agrees = op.has(Trait.AGREES) or ALL_REDUCE_SCOPE in op.tag.scope
+        return not agrees if crosses else differs
 
     taint(device, differ, visit)
 
@@ -48,10 +50,14 @@ class _Read(NamedTuple):
 
 
 class _Write(NamedTuple):
-    """A task writes `rows` rows of a stash's buffer or an inbox, in the slot that `column` has."""
+    """A task writes `rows` rows of a stash's buffer or an inbox, in the slot that `column` has.
+
+    An inbox is written only on one `rank`.
+    """
 
     column: int
     rows: int
+    rank: int | None
 
 
 _Reads = Mapping[Task, frozenset[_Read]]
@@ -116,7 +122,7 @@ def _jobs_by_tick(loop: TickLoop) -> Iterator[_Tick]:
         first, last = list[_Running](), list[_Running]()
         for task, entries in plan.spanning.items():
             found = first if due.get(task) in table.before[tick] else last
-            found += running([due.get(task)] * table.ranks, entries[tick])
+            found += running([due.get(task)] * table.ranks, entries[[tick] * table.ranks])
         yield _Tick(first, list(running(jobs, plan.jobs[tick])), last)
 
 
@@ -146,7 +152,8 @@ def _accesses(
             if column is None:
                 senders[buffer].add(task)
             else:
-                writes[buffer][task] = *writes[buffer].get(task, ()), _Write(column, places[-1][1])
+                write = _Write(column, places[-1][1], cast(Stored, sinks[0]).rank)
+                writes[buffer][task] = *writes[buffer].get(task, ()), write
     for routine, task, use in uses:
         for value, source in zip(use.program.inputs, routine.sources, strict=True):
             if isinstance(source, Stored | Sent):
@@ -225,7 +232,7 @@ def _play_inbox(
                     _expect(loop, filled.get((rank + channel.shift) % ranks), writer, task, row)
                 else:
                     _expect(loop, inboxes.get((rank, row.slot(column))), writer, task, row)
-            for write in writes.get(task, ()):
+            for write in (each for each in writes.get(task, ()) if each.rank == rank):
                 inboxes[rank, row.slot(write.column)] = task.on(row.microbatch)
             if task in senders:
                 filled[(rank + channel.shift) % ranks] = task.on(row.microbatch)

@@ -2,26 +2,60 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxpipe.ir import compat
+from jaxpipe.ir.layout import Axes
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program
+from jaxpipe.sharding.moves import apply
+from jaxpipe.sharding.ops import Reshard
+
+ALL_REDUCE_SCOPE = "jaxpipe_all_reduce"
+"""The name scope of an `all_to_all` that leaves the same on all devices, as an all-reduce does."""
+
+_MOST_EXCHANGED = 2**19
+"""Bytes. For a larger array, what an all-reduce sends matters more than its rounds."""
 
 
-def adapt_to_cpus(program: Program) -> Program:
+def adapt_to_cpus(program: Program, pipe_axis: str | None, in_loop: bool = False) -> Program:
     def adapt(op: Op) -> Op:
         if op.bodies:
-            bodies = (body.once(adapt_to_cpus, partial(adapt_to_cpus, body)) for body in op.bodies)
+            inside = pipe_axis, in_loop or isinstance(op, Loop)
+            bodies = (
+                body.once((adapt_to_cpus, *inside), partial(adapt_to_cpus, body, *inside))
+                for body in op.bodies
+            )
             return replace(op, bodies=tuple(bodies))
+        if in_loop and isinstance(op, Reshard) and op.axes == (pipe_axis,):
+            is_small = len(op.inputs) == 1 and 0 < op.inputs[0].nbytes <= _MOST_EXCHANGED
+            return op.specialized(_OneRoundReshard) if is_small else op
         if isinstance(op, Barrier) and compat.CPU_DROPS_BARRIERS:
             return op.specialized(_ArithmeticBarrier)
         return op.specialized(_WeightGradientProduct) if _contracts_rows(op) else op
 
     return program.with_ops([adapt(op) for op in program.ops])
+
+
+class _OneRoundReshard(Reshard):
+    """A reshard whose all-reduce is one exchange, in which each device sends all others its array.
+
+    Between processes, an all-reduce of any size takes as long as three or four such exchanges.
+    """
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        def all_reduce(x: Any, axes: Axes, combine: str) -> Any:
+            with jax.named_scope(ALL_REDUCE_SCOPE):
+                terms = lax.all_to_all(lax.broadcast(x, [lax.axis_size(axes)]), axes, 0, 0)
+            return reduce({"sum": lax.add, "max": lax.max, "min": lax.min}[combine], terms)
+
+        return [apply(self.moves[0], args[0], all_reduce)]
 
 
 class _ArithmeticBarrier(Barrier):

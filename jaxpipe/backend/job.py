@@ -53,6 +53,7 @@ class JobRunner:
 
     loop: Loop
     plan: TickPlan
+    pipe_axis: str
     coefficients: Any
     operands: Sequence[Any]
     row: JobRow
@@ -137,9 +138,12 @@ class JobRunner:
     def write(self, array: Any, sink: Sink, x: Any, layer: Any = None) -> Any:
         """`array` with `x` in it, which is one `layer` of the sink's value if that is given."""
         platform = self.plan.platform
-        if isinstance(sink, Stored) and isinstance(sink.place.buffer.use, Channel):
+        if isinstance(sink, Stored) and sink.rank is not None:
+            # The other ranks write an inbox's last slot, which nothing reads.
+            is_reader = lax.axis_index(self.pipe_axis) == sink.rank
+            slot = jnp.where(is_reader, self.row.slot(sink.column), len(array) - 1)
             first, block = sink.place.as_block(x, 0, platform)
-            return write_block(array, [self.row.slot(sink.column), *first], block[None])
+            return write_block(array, [slot, *first], block[None])
         if not isinstance(sink, Added):
             start = self.row.slot(sink.column) if isinstance(sink, Stored) else 0
             return write_block(array, *sink.place.as_block(x, start, platform, layer))

@@ -6,7 +6,7 @@ compiled once. What differs between their jobs, the slots, is looked up in a tab
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxpipe.backend.allocation import Allocation, Route, SavedValues
@@ -31,10 +31,14 @@ class Operand:
 
 @dataclass(frozen=True)
 class Stored:
-    """A place in a stash or an inbox. The job's `column` in the table of jobs has the slot."""
+    """A place in a stash or an inbox. The job's `column` in the table of jobs has the slot.
+
+    A spanning job runs on all ranks, but writes an inbox only on the one `rank`.
+    """
 
     place: Place
     column: int
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,13 +65,12 @@ class Use(NamedTuple):
 
     Attributes:
       program: The task's own ops. They are the routine's, on other values.
-      columns: For each of the routine's columns, the values that it is for, and each micro-batch's
-        slot: a row of a stash's buffer, or an index into an inbox. The column of an `Operand` or
-        an `Added` is for no values.
+      columns: For each of the routine's columns, each micro-batch's entry: a row of a buffer, or an
+        index into an inbox.
     """
 
     program: Program
-    columns: Sequence[tuple[SavedValues | None, Sequence[int]]]
+    columns: Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +110,13 @@ def find_routines(loop: Loop, allocation: Allocation) -> list[Routine]:
             (op.outputs[0], accumulators[op.outputs[0]]) for op in ops if isinstance(op, Result)
         ]
         for saved in written[task]:
-            is_sent = saved.route in (Route.SENT, Route.ONLY_OUTBOX)
-            for value, place in allocation.places[saved].items():
-                results.append((value, Sent(place) if is_sent else columns.stored(value, saved)))
+            results += [(value, columns.sink(value, saved)) for value in saved.values]
         program = Program(tuple(inputs), tuple(ops), tuple(value for value, _ in results))
         sinks = tuple(sink for _, sink in results)
         alone = task.chunk if task.chunk in loop.spanning else None
         key = task.kind, alone, program_signature(program), sources, sinks
         routine = routines.setdefault(key, Routine(program, sources, sinks))
-        routine.tasks[task] = Use(program, list(columns.numbers))
+        routine.tasks[task] = Use(program, [slots for _, slots in columns.numbers])
     return list(routines.values())
 
 
@@ -160,9 +161,16 @@ class _Columns:
     def source(self, value: Value, saved: SavedValues) -> Stored | Sent:
         if saved.route is Route.ONLY_OUTBOX:
             return Sent(self.allocation.places[saved][value])
-        return self.stored(value, saved)
+        return self._stored(value, saved)
 
-    def stored(self, value: Value, saved: SavedValues) -> Stored:
+    def sink(self, value: Value, saved: SavedValues) -> Stored | Sent:
+        if saved.route is Route.ONLY_INBOX:
+            return replace(self._stored(value, saved), rank=saved.rank)
+        if saved.route:
+            return Sent(self.allocation.places[saved][value])
+        return self._stored(value, saved)
+
+    def _stored(self, value: Value, saved: SavedValues) -> Stored:
         """Values that are saved together share a column, unless their buffers' slots differ."""
         place = self.allocation.places[saved][value]
         if isinstance(saved.use, Channel):

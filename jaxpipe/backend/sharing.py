@@ -116,9 +116,7 @@ def _merged(group: Sequence[Routine], places: Mapping[type, _Places], loop: Loop
         column = columns.setdefault(tuple(n - offsets[0] for n in offsets), known + len(columns))
         ends[i] = replace(ends[i], column=column)
     tasks = {
-        task: Use(
-            use.program, [*use.columns, *((None, [x[n]] * loop.microbatches) for x in columns)]
-        )
+        task: Use(use.program, [*use.columns, *([x[n]] * loop.microbatches for x in columns)])
         for n, routine in enumerate(group)
         for task, use in routine.tasks.items()
     }

@@ -69,7 +69,7 @@ class TickPlan:
 
     Attributes:
       jobs: The table of jobs. `jobs[tick, rank]` holds the entries of a `JobRow`.
-      spanning: For each spanning task, its own table: `[tick, rank]` holds a `JobRow`'s entries.
+      spanning: For each spanning task, its own table, in which `[tick]` is the same for all ranks.
       arrivals: For each hand-off, `[tick, rank]` is the inbox slot for what is sent in that tick.
       departures: For each hand-off with a `ppermute` of its own, whether any rank has something to
         send in each tick. A late one is here only if it travels beside the job. It then has no
@@ -124,8 +124,10 @@ def plan_ticks(loop: Pipeline, platform: Platform, saves_memory: bool) -> TickPl
         platform=platform,
         routines=routines,
         allocation=allocation,
-        jobs=_job_table(table, allocation, {t: x for t, x in uses.items() if t not in spanning}),
-        spanning={task: _job_table(table, allocation, {task: uses[task]}) for task in spanning},
+        jobs=_job_table(table, {t: x for t, x in uses.items() if t not in spanning}),
+        spanning={
+            x: _job_table(table, {x: uses[x]})[:, table.placement[x.chunk]] for x in spanning
+        },
         arrivals=arrivals,
         departures=departures,
         weights=weights,
@@ -134,26 +136,15 @@ def plan_ticks(loop: Pipeline, platform: Platform, saves_memory: bool) -> TickPl
     )
 
 
-def _job_table(
-    table: Table, allocation: Allocation, uses: Mapping[Task, tuple[int, Use]]
-) -> np.ndarray:
+def _job_table(table: Table, uses: Mapping[Task, tuple[int, Use]]) -> np.ndarray:
     """The table of the jobs of some tasks. `uses` has the position of each one's routine."""
     width = 2 + max((len(use.columns) for _, use in uses.values()), default=0)
     jobs = np.full((len(table.ticks), table.ranks, width), IDLE, np.int32)
     ticks, count = job_ticks(table), table.microbatches
     for task, (position, use) in uses.items():
         when = [ticks[task.on(microbatch)] for microbatch in range(count)]
-        spans = table.is_spanning(task.chunk)
-        for rank in range(table.ranks) if spans else [table.placement[task.chunk]]:
-            # In an inbox of another rank, a spanning job gets the slot that nothing is kept in.
-            slots = (
-                [allocation.inboxes[saved.use] - 1] * count
-                if saved and isinstance(saved.use, Channel) and saved.rank != rank
-                else own
-                for saved, own in use.columns
-            )
-            entries = np.array([[position] * count, range(count), *slots]).T
-            jobs[when, rank, : entries.shape[1]] = entries
+        entries = np.array([[position] * count, range(count), *use.columns]).T
+        jobs[when, table.placement[task.chunk], : entries.shape[1]] = entries
     return jobs
 
 

@@ -14,7 +14,7 @@ over all state would make XLA copy the stashes. No hand-off is under such a guar
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from jaxpipe.backend.job import JobRunner, Outbox, State, key_of
 from jaxpipe.backend.places import Buffer, read_row
 from jaxpipe.backend.routines import Routine
 from jaxpipe.backend.tick_plan import IDLE, HandOff, JobRow, TickPlan
-from jaxpipe.ir.loop import Pipeline, Task
+from jaxpipe.ir.loop import Pipeline
 from jaxpipe.schedules import Job
 from jaxpipe.sharding.moves import permute
 from jaxpipe.trees import is_key
@@ -74,17 +74,15 @@ class _Ticks:
         def by_iteration(table: Any) -> Any:
             return table.reshape(-1, period, *table.shape[1:])
 
-        spanning = list(plan.spanning.values())
-        by_rank = plan.jobs, list(plan.arrivals.values()), spanning
-        tables = by_rank, list(plan.departures.values()), [each[:, 0, :2] for each in spanning]
+        by_rank = plan.jobs, list(plan.arrivals.values())
+        tables = by_rank, list(plan.departures.values()), list(plan.spanning.values())
         start = self.start()
 
         def iteration(carried: list[Any], rows: Any) -> tuple[list[Any], None]:
             state = dict(zip(start, carried, strict=True)) | {_JOBS_DONE: np.int32(0)}
             for phase in range(period):
-                by_rank, departs, common = jax.tree.map(lambda row, i=phase: row[i], rows)
-                job, slots, own = jax.tree.map(lambda row: read_row(row, rank), by_rank)
-                spanning = dict(zip(plan.spanning, zip(common, own, strict=True), strict=True))
+                by_rank, departs, spanning = jax.tree.map(lambda row, i=phase: row[i], rows)
+                job, slots = jax.tree.map(lambda row: read_row(row, rank), by_rank)
                 self.tick(state, phase, job, slots, departs, spanning)
             return [state[key] for key in start], None
 
@@ -116,29 +114,23 @@ class _Ticks:
         }
 
     def tick(
-        self,
-        state: State,
-        phase: int,
-        job: Any,
-        slots: Any,
-        departs: Any,
-        spanning: Mapping[Task, tuple[Any, Any]],
+        self, state: State, phase: int, job: Any, slots: Any, departs: Any, spanning: Any
     ) -> None:
         """Runs one tick, and updates `state`.
 
         `job` is this rank's row of the table of jobs. `slots` has the inbox slot of each of the
         plan's arrivals, and `departs` whether any rank has something for each of its departures.
-        `spanning` has two rows for each spanning task: what all ranks' have in common, and this
-        rank's own. Such a job has collectives over the pipe axis, so only the first may guard it.
+        `spanning` has a row for each spanning task. It is the same on all ranks, so it may guard
+        collectives over the pipe axis.
         """
         plan, period = self.plan, self.plan.table.period
 
         def run_spanning(table: Sequence[Sequence[Job]]) -> None:
             tasks = {job[:2] for jobs in table[phase::period] for job in jobs}
-            for task, (common, own) in spanning.items():
+            for task, row in zip(plan.spanning, map(JobRow, spanning), strict=True):
                 if task in tasks:
                     [routine] = (each for each in plan.routines if task in each.tasks)
-                    self.run_if(JobRow(common).routine != IDLE, routine, JobRow(own), state)
+                    self.run_if(row.routine != IDLE, routine, row, state)
 
         run_spanning(plan.table.before)
         arriving = {
@@ -162,7 +154,7 @@ class _Ticks:
         state |= self.empty_outboxes(phase)
         for position, routine in enumerate(plan.routines):
             task = routine.first_task
-            if task.kind_index % period == phase and task not in spanning:
+            if task.kind_index % period == phase and task not in plan.spanning:
                 self.run_if(row.routine == position, routine, row, state)
         run_spanning(plan.table.after)
         deliver(late=True)
@@ -207,7 +199,12 @@ class _Ticks:
             mine = state | dict(zip(keys, written, strict=True))
             chunks = "_".join(str(task.chunk) for task in sorted(routine.tasks))
             runner = JobRunner(
-                self.loop, self.plan, self.coefficients, self.operands, JobRow(entries)
+                self.loop,
+                self.plan,
+                self.loop.pipe_axis,
+                self.coefficients,
+                self.operands,
+                JobRow(entries),
             )
             with jax.named_scope(f"{_SCOPE_NAMES[routine.first_task.kind]}_chunk_{chunks}"):
                 runner.run(routine, mine)

@@ -39,7 +39,7 @@ def _with_barriers(program: Program, backward: Sequence[Op]) -> Program:
             inside = partial(_with_barriers, op.body, op.body.ops)
             op = op.with_bodies(op.body.once(_with_barriers, inside))
         builder.add(substitute(op, new))
-        for value in held.intersection(op.outputs):
+        for value in (value for value in op.outputs if value in held):
             [new[value]] = builder.add(Barrier.on([value], op.tag))
     return builder.program(program.inputs, program.outputs)
 

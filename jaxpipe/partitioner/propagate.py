@@ -129,7 +129,7 @@ def _span(
     The pipe axis goes before the batch's on a dimension, so that FSDP can gather those alone.
     """
     body = loop.body
-    lengths = dict(zip(loop.spanning, loop.split_lengths, strict=True))
+    lengths: dict[int | None, int] = dict(zip(loop.spanning, loop.split_lengths, strict=True))
     seeds = [(value, op) for value in loop.shared_inputs for op in body.consumers[value]]
     seeds += [(op.outputs[0], op) for op in loop.results[loop.first_gradient :]]
     for value, op in seeds:
@@ -146,7 +146,9 @@ def _span(
     spread.run([relation for relation in relations if relation.op in ops], {pipe}, whole)
     # From there it spreads out of the loop, to the weights and their gradients, but not back in.
     whole |= {value: range(value.ndim) for value in (*body.outputs, *loop.stacked_operands)}
-    spread.run([relation for relation in relations if relation.op is loop], {pipe}, whole | fixed)
+    spread.run(
+        [relation for relation in relations if relation.op is loop], {pipe}, {**whole, **fixed}
+    )
 
 
 def _with_scanned(ops: Iterable[Op]) -> Iterator[Op]:

@@ -22,7 +22,7 @@ _SURELY_FITS = 0.85
 def run(compilation: Compilation) -> Compilation:
     program, target = compilation.program, compilation.target
     if target.platform.is_cpu:
-        program = adapt_to_cpus(program)
+        program = adapt_to_cpus(program, target.pipe_axis)
     if target.platform.fuses_products:
         program = adapt_to_tpus(program)
 

@@ -1,7 +1,7 @@
 """Running the moves of a reshard on one device's part of an array, inside `shard_map`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +13,15 @@ from jaxpipe.ir.reductions import identity_of
 from jaxpipe.sharding.reshards import Move, without
 from jaxpipe.trees import is_key
 
+AllReduce = Callable[[Any, Axes, str], Any]
+"""Combines an array over some axes: by "sum", "max" or "min"."""
 
-def apply(move: Move, x: Any) -> Any:
+
+def all_reduce(x: Any, axes: Axes, combine: str) -> Any:
+    return getattr(lax, "p" + combine)(x, axes)
+
+
+def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
     """Runs `move` on one device's part, inside `shard_map`."""
     if is_key(x):
         data = apply(move, jax.random.key_data(x))
@@ -40,13 +47,13 @@ def apply(move: Move, x: Any) -> Any:
         case "psum" | "psum_scatter" if x.dtype == jnp.bool_:
             return apply(move, x.astype(jnp.int32)) > 0
         case "psum":
-            return lax.psum(x, move.axes)
+            return reduce(x, move.axes, "sum")
         case "psum_scatter" if len(joining) == 1:
             [(dim, axes)] = joining.items()
             return lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
         case "psum_scatter":
             return lax.psum_scatter(_cut(x, move.axes, joining), move.axes)
-    return _extreme(x, move.axes, move.source.combine)
+    return _extreme(x, move.axes, move.source.combine, reduce)
 
 
 def apply_together(moves: Sequence[Move], xs: Sequence[Any]) -> list[Any]:
@@ -84,15 +91,14 @@ def _mask(x: Any, axes: Axes, leaving: dict[int, Axes], combine: str) -> Any:
     return x
 
 
-def _extreme(x: Any, axes: Axes, combine: str) -> Any:
+def _extreme(x: Any, axes: Axes, combine: str, reduce: AllReduce) -> Any:
     """`pmax` or `pmin`. They lose NaNs, so floats travel as integers that sort the same way."""
-    collective = lax.pmax if combine == "max" else lax.pmin
     if x.dtype == jnp.bool_:
-        return collective(x.astype(jnp.uint8), axes) > 0
+        return reduce(x.astype(jnp.uint8), axes, combine) > 0
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        return collective(x, axes)
+        return reduce(x, axes, combine)
     if x.dtype.itemsize == 1:
-        return _extreme(x.astype(jnp.float32), axes, combine).astype(x.dtype)
+        return _extreme(x.astype(jnp.float32), axes, combine, reduce).astype(x.dtype)
     ints = jnp.iinfo(f"int{8 * x.dtype.itemsize}")
 
     def flip(bits: Any) -> Any:
@@ -100,7 +106,7 @@ def _extreme(x: Any, axes: Axes, combine: str) -> Any:
 
     nan = ints.max if combine == "max" else ints.min  # Flipped back, either is a NaN.
     ordered = jnp.where(jnp.isnan(x), nan, flip(lax.bitcast_convert_type(x, ints.dtype)))
-    return lax.bitcast_convert_type(flip(collective(ordered, axes)), x.dtype)
+    return lax.bitcast_convert_type(flip(reduce(ordered, axes, combine)), x.dtype)
 
 
 def _interleaving(ndim: int, axes: Axes, moved: dict[int, Axes]) -> list[int]:
