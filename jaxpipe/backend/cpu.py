@@ -14,7 +14,6 @@ from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program
-from jaxpipe.sharding.moves import apply
 from jaxpipe.sharding.ops import Reshard
 
 ALL_REDUCE_SCOPE = "jaxpipe_all_reduce"
@@ -34,7 +33,7 @@ def adapt_to_cpus(program: Program, pipe_axis: str | None, in_loop: bool = False
             )
             return replace(op, bodies=tuple(bodies))
         if in_loop and isinstance(op, Reshard) and op.axes == (pipe_axis,):
-            is_small = len(op.inputs) == 1 and 0 < op.inputs[0].nbytes <= _MOST_EXCHANGED
+            is_small = sum(value.nbytes for value in op.inputs) <= _MOST_EXCHANGED
             return op.specialized(_OneRoundReshard) if is_small else op
         if isinstance(op, Barrier) and compat.CPU_DROPS_BARRIERS:
             return op.specialized(_ArithmeticBarrier)
@@ -49,13 +48,10 @@ class _OneRoundReshard(Reshard):
     Between processes, an all-reduce of any size takes as long as three or four such exchanges.
     """
 
-    def run(self, *args: Any) -> Sequence[Any]:
-        def all_reduce(x: Any, axes: Axes, combine: str) -> Any:
-            with jax.named_scope(ALL_REDUCE_SCOPE):
-                terms = lax.all_to_all(lax.broadcast(x, [lax.axis_size(axes)]), axes, 0, 0)
-            return reduce({"sum": lax.add, "max": lax.max, "min": lax.min}[combine], terms)
-
-        return [apply(self.moves[0], args[0], all_reduce)]
+    def all_reduce(self, x: Any, axes: Axes, combine: str) -> Any:
+        with jax.named_scope(ALL_REDUCE_SCOPE):
+            terms = lax.all_to_all(lax.broadcast(x, [lax.axis_size(axes)]), axes, 0, 0)
+        return reduce({"sum": lax.add, "max": lax.max, "min": lax.min}[combine], terms)
 
 
 class _ArithmeticBarrier(Barrier):

@@ -12,7 +12,7 @@ from typing import cast
 
 import jax.numpy as jnp
 
-from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.loop import Loop, Task
 from jaxpipe.ir.ops import Alias, Barrier, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, free_values
@@ -32,14 +32,24 @@ memory, so a single bucket for all of them would undo that.
 
 def run(compilation: Compilation) -> Compilation:
     program = _bucket(compilation.program, _SHARES, by_job=False)
-    return compilation.with_program(_merge_sums(program))
+    program = program.replacing(Loop, _merge_spanning_sums)
+    return compilation.with_program(program.with_ops(_merge_sums(program.ops)))
 
 
-def _merge_sums(program: Program) -> Program:
+def _merge_spanning_sums(loop: Loop) -> Loop:
+    """All ranks wait for each all-reduce of a spanning job, such as a cross-entropy's two."""
+    ops: list[Op] = []
+    for task, group in itertools.groupby(loop.body.ops, Task.of):
+        job = list(group)
+        ops += _merge_sums(job) if task.chunk in loop.spanning else job
+    return replace(loop, bodies=(loop.body.with_ops(ops),))
+
+
+def _merge_sums(given: Sequence[Op]) -> list[Op]:
     """Delays each all-reduce until nothing else can run, and then merges those that wait."""
     rounds: dict[int, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
     ready: dict[Value, int] = {}
-    for op in program.ops:
+    for op in given:
         turn = max((ready.get(value, 0) for value in op.inputs), default=0)
         merges = _is_move(op, "psum")
         others, sums = rounds[turn]
@@ -51,7 +61,7 @@ def _merge_sums(program: Program) -> Program:
         others, sums = rounds[turn]
         ops += others
         ops += [_merge(bucket) for group in _alike(sums) for bucket in _buckets(group, _BUCKET)]
-    return program.with_ops(ops)
+    return ops
 
 
 def _bucket(program: Program, shares: float, by_job: bool) -> Program:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ def all_reduce(x: Any, axes: Axes, combine: str) -> Any:
 def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
     """Runs `move` on one device's part, inside `shard_map`."""
     if is_key(x):
-        data = apply(move, jax.random.key_data(x))
+        data = apply(move, jax.random.key_data(x), reduce)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     # By dimension, the axes that stop splitting it in this move, and those that start to.
     leaving, joining = _moved(move.source, move.axes), _moved(move.layout, move.axes)
@@ -45,7 +46,7 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
             blocks = lax.all_to_all(_cut(x, move.axes, joining), move.axes, 0, 0, tiled=True)
             return _join(blocks, move.axes, leaving)
         case "psum" | "psum_scatter" if x.dtype == jnp.bool_:
-            return apply(move, x.astype(jnp.int32)) > 0
+            return apply(move, x.astype(jnp.int32), reduce) > 0
         case "psum":
             return reduce(x, move.axes, "sum")
         case "psum_scatter" if len(joining) == 1:
@@ -56,7 +57,7 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
     return _extreme(x, move.axes, move.source.combine, reduce)
 
 
-def apply_together(moves: Sequence[Move], xs: Sequence[Any]) -> list[Any]:
+def apply_together(moves: Sequence[Move], xs: Sequence[Any], reduce: AllReduce) -> list[Any]:
     """Runs all-reduces, gathers or reduce-scatters over the same axes as one collective."""
     kind, axes = moves[0].kind, moves[0].axes
     if kind == "psum_scatter":
@@ -66,7 +67,8 @@ def apply_together(moves: Sequence[Move], xs: Sequence[Any]) -> list[Any]:
     shapes = [jnp.shape(x)[1:] if kind == "psum_scatter" else jnp.shape(x) for x in xs]
     sizes = list(map(math.prod, shapes))
     flat = jnp.concatenate([jnp.reshape(x, (rows, n)) for x, n in zip(xs, sizes, strict=True)], 1)
-    moved = lax.psum(flat, axes) if kind == "psum" else getattr(lax, kind)(flat, axes, tiled=True)
+    collective = partial(getattr(lax, kind), tiled=True)
+    moved = reduce(flat, axes, "sum") if kind == "psum" else collective(flat, axes)
     each = zip(moves, lax.split(moved, sizes, 1), shapes, strict=True)
     if kind != "all_gather":
         return [x.reshape(shape) for _, x, shape in each]

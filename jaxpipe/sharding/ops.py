@@ -13,7 +13,7 @@ from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.ops import Collective
 from jaxpipe.ir.program import Op, Tag, Value
 from jaxpipe.ir.rewrite import as_body
-from jaxpipe.sharding.moves import apply, apply_together, permute
+from jaxpipe.sharding.moves import all_reduce, apply, apply_together, permute
 from jaxpipe.sharding.reshards import Move
 from jaxpipe.sharding.rule import Shard, Split
 
@@ -82,12 +82,15 @@ class Reshard(Collective):
         name = "local_slice" if kind == "slice" else kind  # `lax.slice` has other parameters.
         return Reshard(tuple(inputs), tuple(outputs), tag, name=name, axes=axes, moves=tuple(moves))
 
+    def all_reduce(self, x: Any, axes: Axes, combine: str) -> Any:
+        return all_reduce(x, axes, combine)
+
     def run(self, *args: Any) -> Sequence[Any]:
         if not self.outputs[0].size:  # XLA refuses some collectives of nothing.
             return [jnp.zeros(*value.type) for value in self.outputs]
         if len(args) > 1:
-            return apply_together(self.moves, args)
-        return [apply(self.moves[0], args[0])]
+            return apply_together(self.moves, args, self.all_reduce)
+        return [apply(self.moves[0], args[0], self.all_reduce)]
 
     def shown(self) -> Mapping[str, Any]:
         return {"axes": self.axes}
