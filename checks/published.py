@@ -92,6 +92,7 @@ class Run:
             in_specs=(jp.rules(self.specs), None, (P("data"), None)),
             schedule="interleaved" if self.vpp > 1 else "eager_1f1b",
             chunks=self.vpp,
+            span=False,  # Megatron keeps the embedding and the head on one rank each.
             zero_axis="data" if self.zero else None,
             hardware=self.gpu,
             donate_argnums=(0, 1),

@@ -118,7 +118,8 @@ def main():
         [loop], moved = each.loops, sum(transfer.sent for transfer in each.moved)
         speed = f"{each.seconds:.2f}", f"{each.mfu:.1%}", f"{loop.efficiency:.1%}"
         sizes = (f"{n / 2**30:.1f}" for n in (each.memory.stash, each.memory.total, moved))
-        print(row(schedule, len(each.ranks[0].chunks), *speed, *sizes))
+        chunks = sum(not chunk.spans for chunk in each.ranks[0].chunks)
+        print(row(schedule, chunks, *speed, *sizes))
     print(f"\nThat took {time.process_time():.0f} s of CPU time.")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -233,6 +233,24 @@ def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emi
         Added,
         Stored,
     }
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+def test_a_tpus_backward_products_get_their_large_operands_ready_made(stacks, emit_for):
+    def loss_fn(params, x):
+        layer = lambda x, w: (jnp.sin(x @ w), None)  # noqa: E731
+        x = lax.scan(layer, x, params)[0] if stacks else reduce(lambda *a: layer(*a)[0], params, x)
+        return jnp.mean(x)
+
+    emit_for("tpu")
+    params = normal(0, 4, 8, 8, scale=0.3)
+    args = params if stacks else list(params), normal(1, 2**16, 8)
+    step, _ = check_gradient(loss_fn, jp.make_mesh(pipe=2), *args, microbatches=2)
+    equations = [eqn for eqn, _ in emitted(step, *args)]
+    makers = {x: eqn.primitive.name for eqn in equations for x in eqn.outvars}
+    products = [eqn for eqn in equations if eqn.primitive.name == "dot_general"]
+    operands = {makers.get(x) for eqn in products for x in eqn.invars}
+    assert "optimization_barrier" in operands and "mul" not in operands  # By the sine's slope.
 
 
 def test_a_buffer_of_more_entries_than_an_index_can_count():
