@@ -73,6 +73,21 @@ def argnums(name: str, given: int | Iterable[int], count: int) -> tuple[int, ...
     return tuple(dict.fromkeys(number % count for number in numbers))
 
 
+def indivisible_rows(name: str, rows: int, microbatches: int) -> str:
+    """The start of the error for a leaf of the batch, up to the advice to pad it."""
+    divisors = [n for n in range(1, rows + 1) if rows % n == 0]
+    below, above = (
+        [n for n in divisors if n < microbatches],
+        [n for n in divisors if n > microbatches],
+    )
+    near = " or ".join(map(str, below[-1:] + above[:1]))
+    other = f"Use microbatches={near}, or pad" if near else "Pad"
+    return (
+        f"{name} has {rows} rows, which {microbatches} micro-batches don't divide.\n"
+        f"{other} the batch to {rows + microbatches - rows % microbatches} rows"
+    )
+
+
 def is_key(leaf: Any) -> bool:
     """Whether a leaf, real or abstract, is an array of typed PRNG keys."""
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -22,7 +22,7 @@ from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.source import users_line
 from jaxpipe.target.platform import Platform
-from jaxpipe.trees import accepts, argnums, argument_names, is_key, named_leaves
+from jaxpipe.trees import accepts, argnums, argument_names, indivisible_rows, is_key, named_leaves
 
 _REDUCTIONS = ("stack", "concat", "mean", "sum", "max", "min", "last")
 
@@ -336,13 +336,7 @@ def _stack(arguments: Sequence[tuple[str, Any]], length: int) -> list[Any]:
                 "batch the same rows, and pass the rest in an argument that isn't split."
             )
     if rows % length or not rows:
-        divisors = [n for n in range(1, rows + 1) if rows % n == 0]
-        near = [n for n in divisors if n < length][-1:] + [n for n in divisors if n > length][:1]
-        other = f"Use microbatches={' or '.join(map(str, near))}, or pad" if near else "Pad"
-        raise _refusal(
-            f"{first} has {rows} rows, which {length} micro-batches don't divide.\n"
-            f"{other} the batch to {rows + length - rows % length} rows and pass weight=."
-        )
+        raise _refusal(f"{indivisible_rows(first, rows, length)} and pass weight=.")
     trees = [tree for _, tree in arguments]
     return jax.tree.map(functools.partial(_cut_rows, length), trees)
 

@@ -34,6 +34,8 @@ def parallelize(
     in_specs: Any = None,
     out_specs: Any = None,
     pipe_axis: str = "pipe",
+    microbatches: int | None = None,
+    split_argnums: int | Sequence[int] | None = None,
     schedule: str | Schedule = "auto",
     chunks: int | None = None,
     cut: Cut = "auto",
@@ -51,9 +53,9 @@ def parallelize(
 
     >>> def loss(params, x):
     ...     return jnp.mean(x @ params[0] @ params[1])
-    >>> @jp.parallelize(jp.make_mesh(pipe=2, data=2), in_specs=(None, P("data")))
+    >>> @jp.parallelize(jp.make_mesh(pipe=2, data=2), in_specs=(None, P("data")), microbatches=2)
     ... def step(params, x):
-    ...     value, grads = jp.value_and_grad(loss, microbatches=2)(params, x)
+    ...     value, grads = jax.value_and_grad(loss)(params, x)
     ...     return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads), value
     >>> params, value = step([jnp.eye(2), jnp.eye(2)], jnp.ones((4, 2)))
     >>> float(value)
@@ -66,6 +68,10 @@ def parallelize(
         else infers it: optimizer state follows its parameter.
       out_specs: Likewise for the results.
       pipe_axis: The axis of the pipeline's ranks. A mesh without it runs without a pipeline.
+      microbatches: Into how many parts the batch is cut, in a step that uses plain `jax.grad` or
+        takes no gradient. The result is still the whole batch's, so a model whose rows interact is
+        refused. Leave it out for a step that calls `value_and_grad` or `microbatched`.
+      split_argnums: With `microbatches`, the arguments that hold the batch. None infers them.
       schedule: A name, or a `Schedule`. "auto" takes the fastest by simulation that holds no more
         activations than "eager_1f1b", or "interleaved" with several chunks.
       chunks: Model chunks on each rank. None is the schedule's own number.
@@ -92,6 +98,8 @@ def parallelize(
         in_specs=in_specs,
         out_specs=out_specs,
         pipe_axis=pipe_axis,
+        microbatches=microbatches,
+        split_argnums=split_argnums,
         schedule=schedule,
         chunks=chunks,
         cut=cut,

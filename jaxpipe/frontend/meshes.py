@@ -57,6 +57,7 @@ def trace_for(
     fn: Callable[..., Any],
     args: Sequence[Any] = (),
     specs: Sequence[PartitionSpec] = (),
+    will_be_cut: bool = False,
 ) -> Imported:
     """Traces `fn` under the first ambient mesh with which that works.
 
@@ -67,6 +68,8 @@ def trace_for(
     3. That mesh with its own types of axes, for code that passes `out_sharding`.
     4. No mesh. Flax needs that if its annotations name axes that this mesh lacks, and so does a
        primitive with an opaque jaxpr, which would keep the mesh in its types.
+
+    If the program `will_be_cut` into micro-batches, it keeps the marks that a loop has a use for.
     """
     own = target.mesh.abstract_mesh
     auto = own.update(axis_types=(AxisType.Auto,) * len(own.axis_names))
@@ -85,7 +88,9 @@ def trace_for(
             except Exception as error:  # JAX's complaints about a mesh have no type of their own.
                 failures.append(error)
                 continue
-            program = prune(from_jaxpr(jaxpr, final=True, platform=target.platform.name))
+            platform = target.platform.name
+            program = from_jaxpr(jaxpr, final=True, platform=platform, keep_names=will_be_cut)
+            program = prune(program, marks=will_be_cut)
         if mesh is None:
             _refuse_meshes_inside(program)
         if mesh is None or (opaque := next(_opaque_ops(program), None)) is None:

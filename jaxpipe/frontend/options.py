@@ -31,6 +31,8 @@ class Options:
     in_specs: Any
     out_specs: Any
     pipe_axis: str
+    microbatches: int | None
+    split_argnums: int | Sequence[int] | None
     schedule: str | Schedule
     chunks: int | None
     cut: Cut
@@ -55,10 +57,11 @@ class Options:
             )
         if not isinstance(self.schedule, str | Schedule):
             raise JaxpipeError(f"schedule={self.schedule!r}. Pass a name or a Schedule.")
-        if self.chunks is not None and not (
-            isinstance(self.chunks, numbers.Integral) and self.chunks > 0
-        ):
-            raise JaxpipeError(f"chunks={self.chunks!r}. Pass a Python int of 1 or more.")
+        for name, count in ("chunks", self.chunks), ("microbatches", self.microbatches):
+            if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
+                raise JaxpipeError(f"{name}={count!r}. Pass a Python int of 1 or more.")
+        if self.split_argnums is not None and self.microbatches is None:
+            raise JaxpipeError("split_argnums names the batch to cut. Pass microbatches too.")
         if not isinstance(self.remat, bool) and not (
             callable(self.remat) and _is_policy(self.remat)
         ):

@@ -13,10 +13,10 @@ from jax.tree_util import GetAttrKey
 
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.frontend.meshes import trace_for
+from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.settings import Settings, current_settings, is_debugging
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.target.target import Target
 from jaxpipe.trees import Structure, argument_names, named_leaves, slashed
 
 _LARGE_CONSTANT = 2**20
@@ -86,7 +86,7 @@ class Traced:
 
 
 def trace_step(
-    fn: Callable[..., Any], call: Call, target: Target, specs: Sequence[PartitionSpec]
+    fn: Callable[..., Any], call: Call, options: Options, specs: Sequence[PartitionSpec]
 ) -> Traced:
     """The program of `fn`, on the leaves of `call`, whose types have `specs` on Explicit axes."""
 
@@ -100,7 +100,8 @@ def trace_step(
         _refuse_lost_mutation(fn, boxes, (args, kwargs), result)
         return result
 
-    program, result, mesh = trace_for(target, flat, jax.tree.leaves(call.abstract), specs)
+    types, will_be_cut = jax.tree.leaves(call.abstract), options.microbatches is not None
+    program, result, mesh = trace_for(options.target, flat, types, specs, will_be_cut)
     leaves = [
         Leaf(name + jax.tree_util.keystr(path), slashed(path) or name, position)
         for position, (name, tree) in enumerate(call.arguments(fn))

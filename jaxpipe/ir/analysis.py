@@ -146,6 +146,18 @@ def literal(program: Program, value: Value) -> np.ndarray | None:
     return None
 
 
+def only_sums(body: Program, start: Value, end: Value) -> bool:
+    """Whether a scan's body only adds terms to the carry that enters as `start` and leaves as `end`."""
+    value = start
+    while value not in body.outputs and len(readers := body.consumers[value]) == 1:
+        [op] = readers
+        adds = op.name in ("add", "add_any") or (op.name == "scatter-add" and op.inputs[0] is value)
+        if not adds or op.inputs.count(value) > 1 or op.outputs[0].shape != value.shape:
+            return False
+        value = op.outputs[0]
+    return value is end and body.outputs.count(end) == 1 and not body.consumers[end]
+
+
 class DisjointSets:
     """Union-find. Each set is named by one of its members, which `find` returns."""
 

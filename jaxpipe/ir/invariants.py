@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from jaxpipe.ir.dtypes import combines_by_max
 from jaxpipe.ir.loop import Result
-from jaxpipe.ir.ops import Constant, Constraint, CustomDerivative, SplitStack
-from jaxpipe.ir.program import Op, Value
+from jaxpipe.ir.ops import Barrier, Constant, Constraint, CustomDerivative, SplitStack
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import Builder, rewrite
 from jaxpipe.ir.traits import Trait
 
 
@@ -92,3 +93,22 @@ def worth_moving(ops: Sequence[Op], shared: Sequence[Value], active: Collection[
         if isinstance(op, SplitStack) or (not no_work and entries and small) or expensive:
             chosen.add(op)
     return chosen
+
+
+def without_barriers_on_weights(body: Program, shared: Sequence[Value]) -> Program:
+    """`body`, with only the values that differ between micro-batches behind its barriers.
+
+    A checkpoint's barrier would make its weights seem to change with the micro-batch. The barrier
+    on the activations is enough to keep a recomputation apart from the forward pass.
+    """
+    same = set(shared)
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, Barrier):
+            same.update(invariant([op], same.intersection(op.inputs)))
+            return None
+        varying = [value for value in dict.fromkeys(op.inputs) if value not in same]
+        behind = dict(zip(varying, builder.add(Barrier.on(varying, op.tag)), strict=True))
+        return [behind.get(value, value) for value in op.inputs]
+
+    return rewrite(body, rule)

@@ -58,7 +58,12 @@ def trace(
 
 
 def from_jaxpr(
-    jaxpr: Any, *, final: bool, platform: str | None = None, keep_layouts: bool = False
+    jaxpr: Any,
+    *,
+    final: bool,
+    platform: str | None = None,
+    keep_layouts: bool = False,
+    keep_names: bool = False,
 ) -> Program:
     """The program of a closed jaxpr.
 
@@ -71,8 +76,9 @@ def from_jaxpr(
         is for jaxpipe's own functions. Users' code needs the name of the target's platform.
       keep_layouts: Whether to keep JAX's own shardings and casts between layouts, for a program
         that is evaluated on the mesh that it was traced on.
+      keep_names: Whether a `final` program keeps the marks of `checkpoint_name`, for a policy.
     """
-    return _Importer(final, platform, keep_layouts).program(jaxpr)
+    return _Importer(final, platform, keep_layouts, keep_names).program(jaxpr)
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,7 @@ class _Importer:
     final: bool
     platform: str | None
     keep_layouts: bool
+    keep_names: bool
     call_site: Any = None
     context: OpContext = PLAIN
 
@@ -126,7 +133,8 @@ class _Importer:
     def equation(self, eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> Sequence[Value]:
         """Appends what `eqn` becomes to `ops`: nothing, the ops that it calls, or one op."""
         name, params = eqn.primitive.name, eqn.params
-        if name in _IDENTITIES or (self.final and name in ONLY_FOR_DERIVATIVES):
+        is_spent = self.final and not (name == "name" and self.keep_names)
+        if name in _IDENTITIES or (is_spent and name in ONLY_FOR_DERIVATIVES):
             return args
         if name in _LAYOUT_CASTS and not self.keep_layouts:
             return args

@@ -1,8 +1,9 @@
 """The micro-batch loop: the op that `value_and_grad` and `microbatched` become.
 
-Its class says how far compiling has come. It is traced as a `TracedLoop`. The differentiate pass
-makes that a `Loop`, whose body has the backward ops. If its chunks are on several ranks, the
-schedule pass makes that a `Pipeline`, and the lower pass the back end's `TickLoop`.
+Its class says how far compiling has come. It is traced as a `TracedLoop`, or made of a plain step's
+ops as a `PlainLoop`. The differentiate pass makes either a `Loop`, whose body has the backward ops.
+If its chunks are on several ranks, the schedule pass makes that a `Pipeline`, and the lower pass
+the back end's `TickLoop`.
 """
 
 from collections import defaultdict
@@ -216,6 +217,10 @@ class TracedLoop(Loop):
         return loop_p.bind(
             *args, jaxpr=jaxpr, trained=self.trained, shared=self.shared, reductions=self.reductions
         )
+
+
+class PlainLoop(Loop):
+    """A loop that `microbatches` made, whose body has the backward ops that JAX traced, if any."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

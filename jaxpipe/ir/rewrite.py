@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxpipe.ir.jaxprs import trace
-from jaxpipe.ir.ops import Barrier, Cond, Mark, Scan
+from jaxpipe.ir.ops import Alias, Barrier, Cond, Mark, Scan
 from jaxpipe.ir.program import AnyOp, Op, Program, Tag, Value
 
 
@@ -60,6 +60,10 @@ def rewrite_each(
 ) -> Program:
     """`rewrite`, with a rule for the ops of one class."""
     return rewrite(program, lambda builder, op: rule(builder, op) if isinstance(op, kind) else None)
+
+
+def without_aliases(program: Program) -> Program:
+    return rewrite(program, lambda _, op: op.inputs if type(op) is Alias else None)
 
 
 def substitute(op: AnyOp, new: Mapping[Value, Value]) -> AnyOp:

@@ -1,4 +1,4 @@
-"""The name scope by which `as_kernel` marks its ops.
+"""What an op's name scopes say: which pass of a gradient it is in, and whether in an `as_kernel`.
 
 Of all that JAX records about an op, only its scope passes to the ops of its derivative, and leaves
 the compiled program as it is.
@@ -6,9 +6,20 @@ the compiled program as it is.
 
 import functools
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _SCOPE = re.compile(r"as_kernel_(\w*?)_flops_([\d.]+(?:e[+-]\d+)?)")
+_TRANSFORM = re.compile(r"\b(jvp|transpose)\(")
+
+
+@functools.lru_cache(maxsize=4096)
+def direction(scope: str) -> Literal["forward", "backward", None]:
+    """Which pass of its outermost gradient an op with the name scopes `scope` is in, if any.
+
+    A user's scope can say the same, so no result may depend on the answer, only speed.
+    """
+    found = _TRANSFORM.search(scope)
+    return None if found is None else "forward" if found[1] == "jvp" else "backward"
 
 
 class DeclaredKernel(NamedTuple):

@@ -75,7 +75,7 @@ def _start(
 ) -> Compilation:
     current = list(map(options.target.layout, leaves))
     requested_inputs = requested_of_inputs(fn, call, current, options)
-    traced = trace_step(fn, call, options.target, specs_in_types(leaves, options.target))
+    traced = trace_step(fn, call, options, specs_in_types(leaves, options.target))
     donated = argnums("donate_argnums", options.donate_argnums, len(call.abstract[0]))
     return Compilation(
         name=getattr(fn, "__name__", "step"),

@@ -21,7 +21,7 @@ class Fact(enum.Flag):
     CHUNKS = enum.auto()
     """In a loop, each op is in a chunk or reads only shared inputs, and each output is a `Result`.
 
-    No op reads from a later chunk.
+    No forward op reads from a later chunk.
     """
 
     JOBS = enum.auto()
@@ -64,6 +64,7 @@ class Compilation:
       program: The step now. After the last pass it is what every device runs.
       facts: What holds now.
       history: The program after each pass so far, by the pass's name.
+      batch: The inputs whose rows `microbatches` splits (trace).
       successors: For each output that will be fed back, the input that it becomes (trace).
       input_ranks: The rank on which each input lives, or None for the whole mesh (place).
       output_ranks: Likewise for each output that is not fed back (place).
@@ -88,6 +89,7 @@ class Compilation:
     facts: Fact = Fact.GLOBAL_SHAPES
     history: Mapping[str, Program] = field(default_factory=dict)
 
+    batch: Sequence[Value] = ()
     successors: Mapping[int, int] = field(default_factory=dict)
     input_ranks: Sequence[int | None] = ()
     output_ranks: Sequence[int | None] = ()

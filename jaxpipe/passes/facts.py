@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxpipe.backend.checks import check_buffers
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.layout import Sizes
-from jaxpipe.ir.loop import Loop, Pipeline, Result, Task, TracedLoop
+from jaxpipe.ir.loop import Loop, Pipeline, PlainLoop, Result, Task, TracedLoop
 from jaxpipe.ir.program import Op, Role, Value
 from jaxpipe.ir.verify import BrokenProgram
 from jaxpipe.passes.compilation import Compilation, Fact
@@ -37,7 +37,7 @@ def _chunks(compilation: Compilation) -> None:
             if op.tag.chunk is not None and op.tag.chunk not in range(len(loop.placement)):
                 raise BrokenProgram(op, f"has chunk {op.tag.chunk}")
             chunk = outside if op.tag.chunk is None else op.tag.chunk
-            if any(chunks[value] > chunk for value in op.inputs):
+            if op.tag.role is not Role.BACKWARD and any(chunks[v] > chunk for v in op.inputs):
                 raise BrokenProgram(op, f"has chunk {op.tag.chunk}, but reads from a later one")
             chunks.update(dict.fromkeys(op.outputs, chunk))
         _results(loop)
@@ -51,8 +51,8 @@ def _results(loop: Loop) -> None:
 
 def _jobs(compilation: Compilation) -> None:
     for loop in compilation.program.find(Loop):
-        if isinstance(loop, TracedLoop):
-            raise BrokenProgram(loop, "has no backward ops")
+        if isinstance(loop, TracedLoop | PlainLoop):
+            raise BrokenProgram(loop, "has no backward ops yet")
         writers: dict[Value, Task] = {}
         for op in loop.body.ops:
             role, chunk = op.tag.role, op.tag.chunk

@@ -6,11 +6,10 @@ or cast weight, for example. It leaves them in the same form.
 
 from collections.abc import Sequence
 
-from jaxpipe.ir.invariants import invariant, worth_moving
+from jaxpipe.ir.invariants import without_barriers_on_weights, worth_moving
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, ancestors, prune, rewrite, rewrite_each
+from jaxpipe.ir.rewrite import Builder, ancestors, prune, rewrite_each
 from jaxpipe.passes.compilation import Compilation
 
 
@@ -20,7 +19,7 @@ def run(compilation: Compilation) -> Compilation:
 
 def _hoist(builder: Builder, loop: Loop) -> Sequence[Value]:
     shared = loop.shared_inputs
-    body = _without_barriers_on_weights(loop.body, shared)
+    body = without_barriers_on_weights(loop.body, shared)
     chosen = worth_moving(_within_chunks(body), shared, ())
     outside = loop.operands
     for op in ancestors(body.ops, (), also=chosen):
@@ -43,22 +42,3 @@ def _within_chunks(body: Program) -> list[Op]:
         for op in body.ops
         if all(other.tag.chunk == op.tag.chunk for v in op.outputs for other in readers[v])
     ]
-
-
-def _without_barriers_on_weights(body: Program, shared: Sequence[Value]) -> Program:
-    """`body`, with only the values that differ between micro-batches behind its barriers.
-
-    A checkpoint's barrier would make its weights seem to change with the micro-batch. The barrier
-    on the activations is enough to keep a recomputation apart from the forward pass.
-    """
-    same = set(shared)
-
-    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, Barrier):
-            same.update(invariant([op], same.intersection(op.inputs)))
-            return None
-        varying = [value for value in dict.fromkeys(op.inputs) if value not in same]
-        behind = dict(zip(varying, builder.add(Barrier.on(varying, op.tag)), strict=True))
-        return [behind.get(value, value) for value in op.inputs]
-
-    return rewrite(body, rule)

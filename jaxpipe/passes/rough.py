@@ -83,6 +83,8 @@ def batch_inputs(compilation: Compilation) -> list[Value]:
     prefers an argument that isn't state, then one with few leaves, then a late one.
     """
     program, leaves = compilation.program, compilation.traced.leaves
+    if compilation.batch:
+        return list(compilation.batch)
     if stacked := [value for loop in program.find(Loop) for value in loop.stacked_operands]:
         rows = {value.shape[0] * value.shape[1] for value in stacked if value.ndim > 1}
         around = [op for op in program.ops if not isinstance(op, Loop)]

@@ -3,7 +3,8 @@
 It needs the traced loops. `graph` lines their heavy ops up, `segments` finds where that line may be
 cut, and `choice` assigns the segments to chunks, by their `prices`. `ends` may first set the
 embedding and the head aside, for all ranks to share. A scan over layers that lies in several chunks
-is then cut into shorter ones, by `layers`.
+is then cut into shorter ones, by `layers`. In a plain step's loop, the `backward` ops follow their
+forward ones, with the help of `twins`, and the gradients' `tails` are lifted out.
 
 It leaves each loop with its `placement`, and a `Result` op for each output. Ops that read only
 weights may have no chunk: they will run once, outside the loop. The other ops that `graph` left out
@@ -12,7 +13,7 @@ are copied into each chunk that needs them.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -26,16 +27,27 @@ from jaxpipe.ir.invariants import (
     movable,
     worth_moving,
 )
-from jaxpipe.ir.loop import Loop, Placement, Result, TracedLoop
-from jaxpipe.ir.ops import Mark, Scan
+from jaxpipe.ir.loop import Loop, Placement, Result, Task, TracedLoop
+from jaxpipe.ir.ops import Alias, Mark, Scan
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import Builder, descendants, prune, select, substitute
+from jaxpipe.ir.rewrite import Builder, descendants, prune, select, substitute, without_aliases
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.cut.backward import (
+    Follower,
+    forward_pass,
+    mirrored_steps,
+    weights_of_gradients,
+    with_barriers_joined,
+)
 from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut
 from jaxpipe.passes.cut.ends import choose_with_ends
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks, unroll_outer_scans
 from jaxpipe.passes.cut.prices import Prices
+from jaxpipe.passes.cut.tails import lift_tail
+from jaxpipe.passes.cut.twins import reading_forward_twins, with_shared_weights
+
+_Chooser = Callable[[Loop, Collection[Value]], tuple[Graph, Choice]]
 
 _MOST_CHUNKS_FOLLOWED = 16
 """An evaluation loop tries placements with up to this many chunks on a rank."""
@@ -48,18 +60,22 @@ def run(compilation: Compilation) -> Compilation:
     origins = _origins(compilation)
     used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
 
-    def cut_loop(loop: TracedLoop) -> TracedLoop:
-        loop = _without_unused_results(loop, used)
+    def cut_loop(loop: Loop, how: Cut, placement: Placement) -> Sequence[Op]:
+        choose = partial(_choose, compilation, origins, how, placement)
         try:
-            return _cut_loop(compilation, loop, origins, options.cut, options.placement)
+            if isinstance(loop, TracedLoop):
+                return [_cut_traced(_without_unused_results(loop, used), choose, len(placement))]
+            return _cut_plain(loop, weights_of_gradients(compilation, loop), choose, len(placement))
         except JaxpipeError as error:
             if isinstance(error, TooFewSegments) and compilation.target.ranks == 1:
-                return _cut_loop(compilation, loop, origins, "auto", (0,))
+                return cut_loop(loop, "auto", (0,))
             if error.where:
                 raise
             raise JaxpipeError(str(error), where=loop.tag.where) from None
 
-    return compilation.with_program(program.replacing(TracedLoop, cut_loop))
+    each = partial(cut_loop, how=options.cut, placement=options.placement)
+    ops = [new for op in program.ops for new in (each(op) if isinstance(op, Loop) else [op])]
+    return compilation.with_program(without_aliases(program.with_ops(ops)))
 
 
 def _origins(compilation: Compilation) -> dict[Value, Origin]:
@@ -118,33 +134,73 @@ def _without_unused_results(loop: TracedLoop, used: Collection[Value]) -> Traced
     )
 
 
-def _cut_loop(
+def _choose(
     compilation: Compilation,
-    loop: TracedLoop,
     origins: Mapping[Value, Origin],
     how: Cut,
     placement: Placement,
-) -> TracedLoop:
-    """`loop` with a chunk for its ops, and with the placement that was chosen."""
-    shared, trained, operands = loop.shared_inputs, loop.trained_inputs, loop.operands
-    body = prune(loop.body, marks=True)
-    if len(placement) > 1:
-        body = unroll_outer_scans(body, invariant(body.ops, shared))
-    active = differentiable(body.ops, trained)
-    known = {value: origins.get(operands[value], Origin("", value.ndim)) for value in shared}
-    prices = Prices(compilation, loop.with_bodies(body), active)
+    loop: Loop,
+    active: Collection[Value],
+) -> tuple[Graph, Choice]:
+    """The cut of `loop`, whose body is a forward pass. A gradient flows through `active`."""
+    body, operands = loop.body, loop.operands
+    known = {v: origins.get(operands[v], Origin("", v.ndim)) for v in loop.shared_inputs}
+    prices = Prices(compilation, loop, active)
     graph = build_graph(body, known, active, prices.of if len(placement) > 1 else lambda _: 0.0)
-    placements = [placement] if trained else [placement, *_usual_placements(max(placement) + 1)]
-    choose = partial(choose_cut, body, cut=how, placements=placements, prices=prices)
+    others = [] if loop.trained else _usual_placements(max(placement) + 1)
+    choose = partial(choose_cut, body, cut=how, placements=[placement, *others], prices=prices)
     span = compilation.options.span if any(placement) else False
-    choice = choose_with_ends(graph, how, span, len(placement), prices, choose)
-    body = _tag_nodes(body, graph, choice, movable(body.ops, shared, active))
-    if any(choice.placement):
-        body = split_indexed_stacks(
-            prune(body), choice.placement, movable(body.ops, shared, active)
-        )
-    body = _tag_the_rest(prune(body), shared, trained, len(choice.placement))
-    return loop.with_bodies(body, placement=choice.placement, spans=choice.spans)
+    return graph, choose_with_ends(graph, how, span, len(placement), prices, choose)
+
+
+def _cut_traced(loop: TracedLoop, choose: _Chooser, chunks: int) -> TracedLoop:
+    """`loop` with a chunk for its ops, and with the placement that was chosen."""
+    body, shared, trained = _unrolled(loop, chunks), loop.shared_inputs, loop.trained_inputs
+    active = differentiable(body.ops, trained)
+    graph, choice = choose(loop.with_bodies(body), active)
+    steps = _steps(body, graph, choice)
+    body = _tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active))
+    loop = loop.with_bodies(prune(body), placement=choice.placement, spans=choice.spans)
+    return loop.with_bodies(_tag_the_rest(loop, trained))
+
+
+def _cut_plain(
+    loop: Loop, weights: Sequence[Sequence[Value]], choose: _Chooser, chunks: int
+) -> Sequence[Op]:
+    """Likewise for a plain step's loop, followed by the ops that are lifted out of it.
+
+    `weights` has the shared inputs that each of its gradients updates.
+    """
+    body, shared = _unrolled(loop, chunks), loop.shared_inputs
+    trained = [weight for own in weights for weight in own]
+    trained = trained or [value for value in shared if loop.trained and value.is_inexact]
+    active = differentiable(body.ops, trained)
+    body = with_shared_weights(body, shared, active)
+    graph, choice = choose(forward_pass(loop.with_bodies(body)), active)
+    steps = _steps(body, graph, choice)
+    steps |= mirrored_steps(body, steps)
+    body = prune(_tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active)))
+    follower = Follower(body, shared, weights, len(choice.placement) - 1)
+    cut = loop.with_bodies(follower.tagged(), placement=choice.placement, spans=choice.spans)
+    cut, rest = lift_tail(cut)
+    body = reading_forward_twins(_tag_the_rest(cut, trained), follower.twins)
+
+    builder, first = Builder(), cut.first_gradient
+    sums = builder.add(cut.with_bodies(with_barriers_joined(prune(body))))[first:]
+    gradients = builder.inline(rest, [*cut.shared_operands, *sums], _after_the_loop)
+    builder.add(Alias(tuple(gradients), loop.outputs[first:]))
+    return builder.ops
+
+
+def _after_the_loop(tag: Tag) -> Tag:
+    return replace(tag, role=Role.BACKWARD, chunk=None, rematerialized=False)
+
+
+def _unrolled(loop: Loop, chunks: int) -> Program:
+    body = prune(loop.body, marks=True)
+    if chunks == 1:
+        return body
+    return prune(unroll_outer_scans(body, invariant(body.ops, loop.shared_inputs)), marks=True)
 
 
 def _usual_placements(ranks: int) -> list[Placement]:
@@ -156,41 +212,55 @@ def _usual_placements(ranks: int) -> list[Placement]:
     return [down + down[::-1], *(down * n for n in range(1, _MOST_CHUNKS_FOLLOWED + 1))]
 
 
-def _tag_nodes(body: Program, graph: Graph, choice: Choice, outside: Collection[Value]) -> Program:
-    """Gives each node its chunk, and cuts the scans that span several.
+def _steps(body: Program, graph: Graph, choice: Choice) -> dict[Op, list[tuple[int, int]]]:
+    """For each op of `body` that has nodes, the chunk and the layer of each."""
+    steps = defaultdict(list)
+    for node, chunk in zip(graph.nodes, choice.chunks, strict=True):
+        op = body.producers[node.op.outputs[0]] if node.op.outputs else node.op
+        steps[op].append((chunk, node.layer or 0))
+    return dict(steps)
+
+
+def _tag_nodes(
+    body: Program,
+    steps: Mapping[Op, Sequence[tuple[int, int]]],
+    placement: Placement,
+    outside: Collection[Value],
+) -> Program:
+    """Gives each op in `steps` its chunk, and cuts the scans that span several.
 
     `outside` are the values that could be computed before the loop.
     """
-    steps = defaultdict(list)
-    for node, chunk in zip(graph.nodes, choice.chunks, strict=True):
-        steps[node.op].append((chunk, node.layer or 0))
     floating = {*body.inputs, *(v for op in body.ops if op not in steps for v in op.outputs)}
+    known: dict[Hashable, Sequence[Value]] = {}
     builder = Builder()
     new: dict[Value, Value] = {}
     for op in body.ops:
         pieces = []
         for chunk, run in itertools.groupby(steps.get(op, ()), lambda step: step[0]):
             layers = [layer for _, layer in run]
-            pieces.append(Piece(min(layers), max(layers) + 1, chunk, choice.placement[chunk]))
+            pieces.append(Piece(min(layers), max(layers) + 1, chunk, placement[chunk]))
         op = substitute(op, new)
         if isinstance(op, Scan) and len(pieces) > 1:
-            ranks = max(choice.placement) + 1
-            results = cut_scan(builder, body, op, pieces, ranks, outside, floating)
+            ranks = max(placement) + 1
+            results = cut_scan(builder, body, op, pieces, ranks, outside, floating, known)
             new.update(zip(op.outputs, results, strict=True))
         elif not isinstance(op, Mark):
             builder.add(op.tagged(chunk=pieces[0].chunk) if pieces else op)
     return builder.program(body.inputs, [new.get(value, value) for value in body.outputs])
 
 
-def _tag_the_rest(
-    body: Program, shared: Sequence[Value], trained: Sequence[Value], chunks: int
-) -> Program:
-    """Adds the `Result` ops, and puts each floating op wherever it is needed.
+def _tag_the_rest(loop: Loop, trained: Sequence[Value]) -> Program:
+    """The body of `loop` with its `Result` ops, and with each floating op wherever it is needed.
 
     That is before the loop if it is worth moving, and else in each chunk that reads it. What comes
     from a custom gradient goes only into the first such chunk, since its cotangents must be summed
     before the rule sees them.
     """
+    body, shared, chunks = loop.body, loop.shared_inputs, len(loop.placement)
+    if any(loop.placement):
+        can_move = movable(body.ops, shared, differentiable(body.ops, trained))
+        body = prune(split_indexed_stacks(body, loop.placement, can_move))
     active = differentiable(body.ops, trained)
     floating = [op for op in body.ops if op.tag.chunk is None]
     outside = worth_moving(floating, shared, active)
@@ -215,13 +285,14 @@ def _tag_the_rest(
     copies: dict[int | None, dict[Value, Value]] = defaultdict(dict)
     for op in [*body.ops, *results]:
         for i, chunk in enumerate(places[op]):
-            placed = substitute(op, copies[chunk]).tagged(role=Role.FORWARD, chunk=chunk)
+            role = Role.BACKWARD if op.tag.role is Role.BACKWARD else Role.FORWARD
+            placed = substitute(op, copies[chunk]).tagged(role=role, chunk=chunk)
             if i:
                 copied = builder.copy(placed, placed.inputs)
                 copies[chunk].update(zip(op.outputs, copied, strict=True))
             else:
                 builder.add(placed)
-    builder.ops.sort(key=lambda op: _outside_first(op.tag.chunk))
+    builder.ops.sort(key=lambda op: (-1, 0) if op.tag.chunk is None else Task.of(op).order)
     return builder.program(body.inputs, [op.outputs[0] for op in results])
 
 
@@ -229,7 +300,8 @@ def _result_tag(body: Program, value: Value, chunks: int) -> Tag:
     """The tag of a result: its producer's, else a reader's, else the last chunk's."""
     near = [body.producers[value]] if value in body.producers else []
     tags = (op.tag for op in (*near, *body.consumers[value]) if op.tag.chunk is not None)
-    return replace(next(tags, Tag(chunk=chunks - 1)), checkpoints=())
+    role = near[0].tag.role if near else Role.FORWARD
+    return replace(next(tags, Tag(chunk=chunks - 1)), role=role, checkpoints=())
 
 
 def _outside_first(chunk: int | None) -> int:

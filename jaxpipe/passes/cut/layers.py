@@ -2,18 +2,18 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpipe.ir.analysis import is_weight
+from jaxpipe.ir.analysis import is_weight, literal, only_sums
 from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.primitives import split_stack_p
-from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, descendants, rewrite
 
 
@@ -29,25 +29,35 @@ class Piece(NamedTuple):
 def unroll_outer_scans(body: Program, same: Collection[Value]) -> Program:
     """Unrolls each scan over groups of layers, so that the scans within it can be cut.
 
-    `same` are the values that are the same for every micro-batch.
+    `same` are the values that are the same for every micro-batch. A backward scan is unrolled with
+    the forward one, and reads each step's residuals as they are.
     """
+    entries: dict[Value, Sequence[Value]] = {}
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, Scan) or not op.length or not _holds_layers(op, same):
+        if not isinstance(op, Scan) or not op.length:
             return None
         consts, carries, stacked = op.parts(op.inputs)
-        around = op.tag.checkpoints
+        mirrors = op.tag.role is Role.BACKWARD and any(value in entries for value in stacked)
+        if not (mirrors or _holds_layers(op, same)):
+            return None
+
+        def retag(tag: Tag) -> Tag:
+            around, again = op.tag.checkpoints, op.tag.rematerialized or tag.rematerialized
+            checkpoints = around + tag.checkpoints
+            return replace(tag, role=op.tag.role, checkpoints=checkpoints, rematerialized=again)
+
         steps = {}
         for i in op.order:
             slices = builder.call(lambda *xs, i=i: [x[i] for x in xs], stacked, op.tag)
-            results = builder.inline(
-                op.body,
-                [*consts, *carries, *slices],
-                lambda tag: replace(tag, checkpoints=around + tag.checkpoints),
-            )
+            slices = [
+                entries[v][i] if v in entries else x for v, x in zip(stacked, slices, strict=True)
+            ]
+            results = builder.inline(op.body, [*consts, *carries, *slices], retag)
             carries, steps[i] = results[: len(carries)], results[len(carries) :]
-        columns = zip(*(steps[i] for i in sorted(steps)), strict=True)
+        columns = list(zip(*(steps[i] for i in sorted(steps)), strict=True))
         stacks = [builder.call(lambda *ys: [jnp.stack(ys)], ys, op.tag)[0] for ys in columns]
+        entries.update(zip(stacks, columns, strict=True))
         return [*carries, *stacks]
 
     return rewrite(body, rule)
@@ -89,28 +99,42 @@ def cut_scan(
     ranks: int,
     outside: Collection[Value],
     floating: Collection[Value],
+    known: dict[Hashable, Sequence[Value]],
 ) -> list[Value]:
     """Adds a scan for each of `pieces`, which are in the order they run. Returns the results.
 
     `outside` are the values that could be computed before the loop, and `floating` those that no
-    node makes.
+    node makes. `known` keeps the parts of each stack, for the backward scan that reads it again.
     """
     consts, carries, stacked = scan.parts(scan.inputs)
     ordered = sorted(pieces)
     parts = []
     for value in stacked:
-        if value in outside and is_weight(value) and ranks > 1:
+        if (value, *ordered) in known:
+            split = known[value, *ordered]
+        elif value in outside and is_weight(value) and ranks > 1:
             source, _ = stored_as(body, value)
-            fn = partial(_pieces_on_ranks, like=value, pieces=ordered, ranks=ranks)
+            fn = partial(pieces_on_ranks, like=value, pieces=ordered, ranks=ranks)
             split = builder.call(fn, [source], scan.tag)
         else:
             tag = scan.tag if value in floating else replace(scan.tag, chunk=pieces[0].chunk)
             sizes = [piece.stop - piece.start for piece in ordered]
             split = builder.call(partial(lax.split, sizes=sizes), [value], tag)
+        if scan.tag.role is Role.FORWARD:
+            known[value, *ordered] = split
         parts.append(dict(zip(ordered, split, strict=True)))
 
-    outputs = {}
+    # The gradient of what all layers share isn't handed from piece to piece. Each sums its own.
+    ends = zip(carries, scan.parts(scan.body.inputs).carries, scan.body.outputs, strict=False)
+    zeros = {
+        i: first
+        for i, (first, start, end) in enumerate(ends)
+        if scan.tag.role is Role.BACKWARD and literal(body, first) == 0
+        if only_sums(scan.body, start, end)
+    }
+    outputs, sums = {}, defaultdict(list)
     for piece in pieces:
+        carries = [zeros.get(i, value) for i, value in enumerate(carries)]
         count, length = len(carries), piece.stop - piece.start
         results = [value.fresh() for value in scan.outputs[:count]]
         results += [replace(y, shape=(length, *y.shape[1:])) for y in scan.outputs[count:]]
@@ -118,12 +142,15 @@ def cut_scan(
         shorter = scan.rewired(inputs, results, replace(scan.tag, chunk=piece.chunk))
         builder.add(replace(shorter, length=length))
         carries, outputs[piece] = results[:count], results[count:]
+        for i in zeros:
+            sums[i].append(carries[i])
     last: Tag = replace(scan.tag, chunk=pieces[-1].chunk)
-    columns = zip(*(outputs[piece] for piece in ordered), strict=True)
-    return [
-        *carries,
-        *(builder.call(lambda *ys: [jnp.concatenate(ys)], c, last)[0] for c in columns),
-    ]
+    totals = {i: builder.call(lambda *xs: [reduce(lax.add, xs)], sums[i], last)[0] for i in zeros}
+    results = [totals.get(i, value) for i, value in enumerate(carries)]
+    for column in zip(*(outputs[piece] for piece in ordered), strict=True):
+        results += builder.call(lambda *ys: [jnp.concatenate(ys)], column, last)
+        known[results[-1], *ordered] = column
+    return results
 
 
 def split_indexed_stacks(
@@ -139,13 +166,13 @@ def split_indexed_stacks(
     on_ranks: dict[Value, Sequence[Value]] = {}
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        taken = _layers_taken(op)
+        taken = layers_taken(op)
         if not taken or (stack := op.inputs[0]) not in outside or not is_weight(stack):
             return None
         if stack not in on_ranks:
             owners: list[set[int]] = [set() for _ in range(stack.shape[0])]
             for reader in body.consumers[stack]:
-                for value, i in _layers_taken(reader).items():
+                for value, i in layers_taken(reader).items():
                     owners[i] |= readers[value]
             is_cut = {len(chunks) for chunks in owners} == {1} and len(set().union(*owners)) > 1
             fn = partial(_layers_on_ranks, like=stack, owners=owners, placement=placement)
@@ -160,7 +187,7 @@ def split_indexed_stacks(
     return rewrite(body, rule)
 
 
-def _layers_taken(op: Op) -> dict[Value, int]:
+def layers_taken(op: Op) -> dict[Value, int]:
     """The results of `op` that are one entry along its operand's first axis, with the index."""
     if op.name == "unstack" and op.params["axis"] == 0:
         return {value: i for i, value in enumerate(op.outputs)}
@@ -177,11 +204,11 @@ def _layers_on_ranks(
     for chunk, run in itertools.groupby(map(min, owners)):
         start = pieces[-1].stop if pieces else 0
         pieces.append(Piece(start, start + len(list(run)), chunk, placement[chunk]))
-    parts = _pieces_on_ranks(stack, like, pieces, max(placement) + 1)
+    parts = pieces_on_ranks(stack, like, pieces, max(placement) + 1)
     return [layer for part in parts for layer in lax.split(part, [1] * len(part))]
 
 
-def _pieces_on_ranks(stored: Any, like: Value, pieces: Sequence[Piece], ranks: int) -> list[Any]:
+def pieces_on_ranks(stored: Any, like: Value, pieces: Sequence[Piece], ranks: int) -> list[Any]:
     """The `pieces` of a stack, each from a `SplitStack` that puts it on its rank."""
     stored = stored.astype(like.dtype)
     rows = stored if stored.ndim > like.ndim else stored[None]

@@ -8,7 +8,7 @@ from functools import cached_property
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.jaxprs import ONLY_FOR_DERIVATIVES
 from jaxpipe.ir.layout import ways
-from jaxpipe.ir.loop import TracedLoop
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, CustomDerivative, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, rewrite
@@ -28,7 +28,7 @@ _KERNELS = 3
 class Prices:
     """Prices in the body of `loop`, in seconds. A gradient flows through the `active` values."""
 
-    def __init__(self, compilation: Compilation, loop: TracedLoop, active: Collection[Value]):
+    def __init__(self, compilation: Compilation, loop: Loop, active: Collection[Value]):
         self._compilation, self._loop, self._active = compilation, loop, active
         self._target, self.microbatches = compilation.target, loop.microbatches
         self._origins: dict[int, tuple[Tag, Op]] = {}

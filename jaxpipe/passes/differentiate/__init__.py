@@ -6,6 +6,8 @@ chunk by construction, and nothing is ever differentiated through a collective o
 It needs cut loops. Their ops without a chunk, such as casts of weights, are the *prologue*, which
 goes before the loop. The pass leaves `Loop`s whose last results are the gradients of the prologue's
 results. The prologue's backward ops follow the loop, and give the weights' gradients.
+
+A plain step's loop has its backward ops already. `plain` gives it the same form.
 """
 
 from collections import defaultdict
@@ -22,19 +24,22 @@ from jaxpipe.ir.dtypes import combines_by_max
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.invariants import differentiable
 from jaxpipe.ir.jaxprs import trace
-from jaxpipe.ir.loop import Loop, Result, TracedLoop
+from jaxpipe.ir.loop import Loop, PlainLoop, Result, TracedLoop
 from jaxpipe.ir.ops import Mark
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, free_values, prune, rewrite_each, substitute
+from jaxpipe.ir.widen import widen
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.differentiate.plain import finish_plain_loop
 from jaxpipe.passes.differentiate.vjp import VjpCache, trace_vjp, without_repeated_effects
-from jaxpipe.passes.differentiate.widen import widen
 from jaxpipe.target.platform import Platform
 
 
 def run(compilation: Compilation) -> Compilation:
-    rule = partial(_differentiate_loop, compilation.options.remat, compilation.target.platform)
-    return compilation.with_program(prune(rewrite_each(compilation.program, TracedLoop, rule)))
+    program, remat = compilation.program, compilation.options.remat
+    rule = partial(_differentiate_loop, remat, compilation.target.platform)
+    program = rewrite_each(program, PlainLoop, partial(finish_plain_loop, remat))
+    return compilation.with_program(prune(rewrite_each(program, TracedLoop, rule)))
 
 
 @dataclass

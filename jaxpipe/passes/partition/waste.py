@@ -4,6 +4,7 @@ from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program
+from jaxpipe.ir.scopes import direction
 from jaxpipe.partitioner.propagate import Inferred, Requests
 from jaxpipe.passes.compilation import Compilation
 
@@ -12,18 +13,28 @@ def warn_of_idle_axes(partitioned: Program, compilation: Compilation) -> None:
     target, has_loop = compilation.target, bool(partitioned.find(Loop))
     arrays = zip(compilation.requested_inputs, partitioned.inputs, strict=True)
     all_placed = all(layout or not value.ndim for layout, value in arrays)
+    scopes = (op.tag.scope for op in compilation.traced.program.walk() if op.is_expensive)
+    trains = not has_loop and "backward" in map(direction, scopes)
+    if trains and target.pipe_axis:
+        warn(
+            f"The step takes a plain gradient, so the {target.ranks} ranks of {target.pipe_axis!r} "
+            "make no pipeline. Pass microbatches to parallelize, such as "
+            f"microbatches={4 * target.ranks}."
+        )
     if all_placed and compilation.options.in_specs is None and not has_loop:
         return  # The step only follows state, as an EMA does, and has no use for the axes.
     values = [*partitioned.inputs, *(value for op in partitioned.walk() for value in op.outputs)]
     layouts = {value.layout for value in values if value.layout}
     used = {axis for layout in layouts for axis in layout.sharded}
-    if target.pipe_axis and (has_loop or any(layout.rank is not None for layout in layouts)):
+    if target.pipe_axis and (
+        has_loop or trains or any(layout.rank is not None for layout in layouts)
+    ):
         used.add(target.pipe_axis)
     for axis, size in target.sizes.items():
         if size > 1 and axis not in used:
             way_out = "Name it in in_specs"
             if axis == target.pipe_axis:
-                way_out = "Call jaxpipe's value_and_grad or microbatched in the step"
+                way_out = "Pass microbatches to parallelize, to make it a pipeline"
             warn(
                 f"The mesh axis {axis!r} shards nothing, so its {size} devices all do the same "
                 f"work. {way_out}, or take it out of the mesh."

@@ -1,7 +1,8 @@
 """The trace pass: readies the traced step for a pipeline, and finds which results are its state.
 
-It needs the program as the front end traced it. It leaves no `cond` that would force the state of
-several ranks to live together, and fills in `successors`.
+It needs the program as the front end traced it. With `microbatches`, it makes the step's loops and
+fills in `batch`. It leaves no `cond` that would force the state of several ranks to live together,
+and fills in `successors`.
 """
 
 from dataclasses import replace
@@ -9,28 +10,52 @@ from dataclasses import replace
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.feedback import find_successors
 from jaxpipe.ir.analysis import uses_axis
-from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import ShardMap
-from jaxpipe.ir.program import Program
+from jaxpipe.ir.program import Program, Role
 from jaxpipe.ir.rewrite import prune
+from jaxpipe.microbatching import Batch, microbatch
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.trace.branches import dissolve_conds
+from jaxpipe.trees import argnums
 
 
 def run(compilation: Compilation) -> Compilation:
     program, pipe_axis = compilation.program, compilation.target.pipe_axis
+    trees = compilation.call.tree, compilation.traced.result_tree
+    if count := compilation.options.microbatches:
+        given = compilation.options.split_argnums
+        candidates = Batch(
+            program,
+            compilation.traced.leaves,
+            compilation.requested_inputs,
+            {program.inputs[i] for i in find_successors(program, *trees).values()},
+            None
+            if given is None
+            else argnums("split_argnums", given, len(compilation.call.abstract[0])),
+            int(count),
+            compilation.target,
+        )
+        program, batch = microbatch(candidates)
+        compilation = replace(compilation, batch=batch)
     if pipe_axis:
         _refuse_pipe_axis_in_loops(program, pipe_axis)
         program = prune(dissolve_conds(program))
-    successors = find_successors(program, compilation.call.tree, compilation.traced.result_tree)
-    return replace(compilation, program=program, successors=successors)
+    return replace(compilation, program=program, successors=find_successors(program, *trees))
 
 
 def _refuse_pipe_axis_in_loops(program: Program, pipe_axis: str) -> None:
-    """A chunk runs on one rank, so the user's code in it can't use the others."""
-    for op in (op for loop in program.find(Loop) for op in loop.body.walk()):
-        if isinstance(op, ShardMap) and uses_axis(op, pipe_axis):
-            raise JaxpipeError(
-                f"This shard_map uses the pipe axis, {pipe_axis!r}. Use only the other axes.",
-                where=op.tag.where,
-            )
+    """A chunk runs on one rank, so the user's code in it can't use the others.
+
+    In a gradient, JAX names every axis itself, for the residuals that it passes between two maps.
+    """
+    for loop in program.find(Loop):
+        forward = (op for op in loop.body.ops if op.tag.role is not Role.BACKWARD)
+        for op in (op for outer in forward for op in outer.walk() if isinstance(op, ShardMap)):
+            has_residuals = isinstance(loop, PlainLoop) and loop.trained
+            own = replace(op, params={**op.params, "out_specs": ()}) if has_residuals else op
+            if uses_axis(own, pipe_axis):
+                raise JaxpipeError(
+                    f"This shard_map uses the pipe axis, {pipe_axis!r}. Use only the other axes.",
+                    where=op.tag.where,
+                )

@@ -1,0 +1,166 @@
+"""Cutting a plain step, whose gradient is taken already, into micro-batches.
+
+Micro-batching is sharding along an axis that lies in time, so the sharding rules say how each op
+splits. The result is the whole batch's, or the step is refused.
+
+`batch` finds the inputs that hold the batch, and `follow` their rows in every other value. `kinds`
+sorts the ops into those before the loop, in it and after it, and `bodies` takes apart a scan that
+has several of these. `loop` and `parts` then build the loop. What reads the updated weights and the
+batch again, as a GAN's second half does, gets a loop of its own.
+"""
+
+from collections.abc import Sequence
+
+from jaxpipe.errors import JaxpipeError, warn
+from jaxpipe.ir.loop import Loop, PlainLoop
+from jaxpipe.ir.ops import Alias, Mark
+from jaxpipe.ir.printing import format_type
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import Builder, descendants, prune, rewrite
+from jaxpipe.ir.scopes import direction
+from jaxpipe.ir.traits import Trait
+from jaxpipe.microbatching.batch import Batch, product_flops
+from jaxpipe.microbatching.bodies import without_late_parts
+from jaxpipe.microbatching.kinds import Cause, Sorting
+from jaxpipe.microbatching.lookups import OwnRows
+from jaxpipe.microbatching.loop import Whole, with_loop
+from jaxpipe.microbatching.splits import Rows, Splitter, rule_of
+
+__all__ = ["Batch", "microbatch"]
+
+_LARGE = 2**20
+"""Bytes. Holding this much, and more than the batch itself, for all rows at once gets a warning."""
+
+
+def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
+    """The step with its loops, and the inputs whose rows those split."""
+    if loops := batch.program.find(Loop):
+        raise JaxpipeError(
+            "The step calls jaxpipe's value_and_grad or microbatched, which makes micro-batches "
+            "already. Leave microbatches out of parallelize, or use jax.value_and_grad.",
+            where=loops[0].tag.where,
+        )
+    refusals = []
+    for rows in batch.options():
+        try:
+            program, inputs, wholes = _with_loops(batch, rows)
+        except JaxpipeError as error:
+            refusals.append(error)
+            continue
+        _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
+        return prune(_without_helpers(program)), inputs
+    raise refusals[0]
+
+
+def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Whole]]:
+    program, sorting = _sorted(batch, batch.program, rows)
+    inputs = [v for v in program.inputs if v in sorting.rows and v not in batch.state]
+    wholes: list[Whole] = []
+    while sorting.looped:
+        has_more = any(_has_rows(op, sorting) and op.holds(Trait.PRODUCT) for op in sorting.late)
+        program, found = with_loop(program, sorting)
+        wholes += found
+        if not has_more:
+            break
+        program, sorting = _sorted(batch, program, rows)
+        if not any(op.holds(Trait.PRODUCT) for op in sorting.looped):
+            break
+    _refuse_idle_loops(batch, program)
+    return program, inputs or batch.inputs[:1], wholes
+
+
+def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sorting]:
+    """`program`, with no looped op that has a late part, and its ops sorted."""
+    while True:
+        splitter = Splitter(batch.count, batch.target.sizes, OwnRows(program))
+        found = batch.follow(program, splitter, rows)
+        for weights in batch.weights(program, found):
+            if (sorting := Sorting(program, found, splitter, weights)).looped:
+                break
+        for op in program.walk():
+            cause = sorting.late.get(op, Cause())
+            is_gradient = op in sorting.backward and not op.tag.rematerialized
+            if cause.reader and (op.holds(Trait.PRODUCT) or (is_gradient and op.outputs)):
+                raise _interaction(batch, cause)
+        if (parted := without_late_parts(program, sorting)) is None:
+            return program, sorting
+        program = prune(parted, marks=True)
+
+
+def _has_rows(op: Op, sorting: Sorting) -> bool:
+    return any(value in sorting.rows for value in (*op.inputs, *op.outputs))
+
+
+def _interaction(batch: Batch, cause: Cause) -> JaxpipeError:
+    """The error for a model that needs more than one micro-batch's rows at a time."""
+    reducer, reader = cause
+    assert reader is not None
+    if reducer and reader.bodies:
+        problem = f"{reducer.name} combines all rows, and the {reader.name} around it needs that."
+    elif reducer:
+        problem = f"{reducer.name} combines all rows, and its result goes back into each row."
+    elif reader.bodies or reader.effect or rule_of(reader):
+        problem = f"{reader.name} needs all rows at once."
+    else:
+        problem = f"{reader.name} has no sharding rule, which register_rule can give it."
+    return _refusal(batch, problem, reducer or reader)
+
+
+def _refuse_idle_loops(batch: Batch, program: Program) -> None:
+    """Refuses a step whose model would mostly run outside the loops, on the whole batch."""
+    loops = program.find(PlainLoop)
+    trains = any(loop.trained for loop in loops)
+    of_batch = descendants(program.ops, batch.inputs)
+    outside = {
+        op: product_flops(op)
+        for op in program.ops
+        if op.is_expensive and not isinstance(op, Loop) and not of_batch.isdisjoint(op.inputs)
+        if op.bodies or direction(op.tag.scope) or not trains
+    }
+    if trains:  # An optimizer's products can be in a scan or a cond too.
+        outside = {
+            op: n for op, n in outside.items() if any(direction(x.tag.scope) for x in op.walk())
+        }
+    if not loops or sum(outside.values()) > sum(map(product_flops, loops)):
+        op = max(outside, key=outside.__getitem__, default=None)
+        problem = f"This {op.name} can't take" if op else "Nothing in the step takes"
+        raise _refusal(batch, f"{problem} some of those rows at a time.", op)
+
+
+def _refusal(batch: Batch, problem: str, op: Op | None) -> JaxpipeError:
+    guess = "" if batch.given else " If that isn't the batch, name the batch in split_argnums."
+    return JaxpipeError(
+        f"microbatches={batch.count} can't give the whole batch's result, since the rows of "
+        f"{batch.name} interact. {problem}{guess}\n"
+        "To define the loss on each micro-batch by itself, leave microbatches out of parallelize, "
+        "and take the gradient with\n"
+        f"  jp.value_and_grad(loss_fn, microbatches={batch.count})(params, batch)\n"
+        "or evaluate with jp.microbatched.",
+        where=op.tag.where if op else "",
+    )
+
+
+def _warn_of_whole_rows(wholes: Sequence[Whole], batch_bytes: int) -> None:
+    value, tag = max(wholes, key=lambda whole: whole[0].nbytes, default=(None, None))
+    if value and tag and value.nbytes > max(_LARGE, batch_bytes):
+        warn(
+            f"A {format_type(value)} array ({value.nbytes / 2**20:.0f} MiB) is held for the whole "
+            "batch, since an op makes or needs all of its rows at once. Reduce each row first, "
+            "and draw random numbers from partitionable threefry keys.",
+            tag.where,
+        )
+
+
+def _without_helpers(program: Program) -> Program:
+    """`program` without aliases, and without what only a loop has a use for outside of one."""
+
+    def strip(program: Program, in_loop: bool) -> Program:
+        def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+            if type(op) is Alias or (not in_loop and (isinstance(op, Mark) or op.name == "name")):
+                return op.inputs
+            bodies = [strip(body, in_loop or isinstance(op, Loop)) for body in op.bodies]
+            return builder.add(op.with_bodies(*bodies)) if bodies else None
+
+        return rewrite(program, rule)
+
+    return strip(program, False)

@@ -1,0 +1,192 @@
+"""Which of a step's inputs hold the batch, and where their rows are.
+
+A wrong guess can get a step refused, but can't change what it returns.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.frontend.tracing import Leaf
+from jaxpipe.ir.analysis import is_weight
+from jaxpipe.ir.layout import Layout, ways
+from jaxpipe.ir.ops import Constant
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import ancestors, descendants, free_values
+from jaxpipe.microbatching.follow import Follower
+from jaxpipe.microbatching.splits import Rows, Splitter
+from jaxpipe.target.target import Target
+from jaxpipe.target.work import work_of
+from jaxpipe.trees import indivisible_rows
+
+_MOST_OF_THE_MODEL = 0.9
+"""The batch leads to at least this share of the products that any argument leads to."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs of `program`, as candidates for its batch.
+
+    Attributes:
+      leaves: What each input is.
+      layouts: The layout that is asked for each input, if any.
+      state: The inputs that are fed back.
+      given: The arguments that the user says hold the batch, or None.
+      count: The number of micro-batches.
+    """
+
+    program: Program
+    leaves: Sequence[Leaf]
+    layouts: Sequence[Layout | None]
+    state: Collection[Value]
+    given: Collection[int] | None
+    count: int
+    target: Target
+
+    @cached_property
+    def inputs(self) -> list[Value]:
+        """The arrays of the arguments that hold the batch. The rows are followed from the first."""
+        arguments = self.given if self.given is not None else self._likeliest_argument()
+        found = [value for value in self._arrays if self._leaves[value].argument in arguments]
+        if not found:
+            raise JaxpipeError(
+                f"microbatches={self.count} needs a batch, but the step reads no array that could "
+                "be one. Pass it as a positional argument, and name that in split_argnums."
+            )
+        # A table of positions, say, can be the largest leaf, but it isn't as long as the others.
+        lengths = Counter(value.shape[self._sharded_dim(value)] for value in found)
+
+        def likelihood(value: Value) -> tuple[bool, int, bool, int]:
+            length = value.shape[self._sharded_dim(value)]
+            is_sharded = self._shards(value, self._sharded_dim(value)) > 1
+            return is_sharded, lengths[length], length % self.count == 0, value.size
+
+        return sorted(found, key=likelihood, reverse=True)
+
+    @property
+    def name(self) -> str:
+        return self._leaves[self.inputs[0]].name
+
+    def options(self) -> Iterator[Rows]:
+        """Where the rows of the first input may be, the best way first.
+
+        With a block for each shard, every device has its rows of every micro-batch already. Twice
+        as many blocks pair the batch's halves, and a `shard_map` needs a block for each device.
+        """
+        first, sizes = self.inputs[0], self.target.sizes
+        dims = list(dict.fromkeys((self._sharded_dim(first), 0)))
+        if all(first.shape[dim] % self.count for dim in dims):
+            problem = indivisible_rows(self.name, first.shape[dims[0]], self.count)
+            raise JaxpipeError(f"{problem} and mask the padding in the loss.")
+        others = [n for axis, n in sizes.items() if axis != self.target.pipe_axis]
+        for dim in dims:
+            shards = self._shards(first, dim)
+            for blocks in dict.fromkeys((shards, 1, 2 * shards, *others, math.prod(others))):
+                inner, rest = divmod(first.shape[dim], blocks * self.count)
+                if not rest:
+                    yield Rows(dim, inner)
+
+    def follow(self, program: Program, splitter: Splitter, rows: Rows) -> dict[Value, Rows]:
+        """The rows of each value in `program`, if the first input has `rows`.
+
+        Whatever that leaves out, such as a second batch or a shuffled one, is followed by itself.
+        """
+        follower, first = Follower(program, splitter), self.inputs[0]
+        follower.follow(first, rows)
+        length, blocks = first.shape[rows.dim], splitter.blocks(first, rows)
+        others = [v for v in self._arrays if v not in self.state and v not in self.inputs]
+        not_data = descendants(program.ops, {*others, *self.state})
+        made = descendants(program.ops, self.inputs) - not_data
+        alike = [
+            *(others if self.given is None else ()),
+            *filter(made.__contains__, program.producers),
+        ]
+        alike = [value for value in alike if value.shape[rows.dim : rows.dim + 1] == (length,)]
+
+        def leading_to(ops: Collection[Op]) -> set[Value]:
+            return {value for op in ancestors(program.ops, (), ops) for value in op.inputs}
+
+        in_model = leading_to({op for op in program.ops if op.is_expensive})
+        followed = None
+        for value in (*self.inputs[1:], *alike):
+            if value in follower.rows or value not in in_model:
+                continue
+            if followed is None:
+                has_rows = follower.rows.keys()
+                followed = leading_to(
+                    {x for x in program.ops if not has_rows.isdisjoint(x.outputs)}
+                )
+            dim = self._sharded_dim(value) if value in self.inputs else rows.dim
+            inner, rest = divmod(value.shape[dim], blocks * self.count)
+            if value not in followed and not rest:
+                follower.follow(value, Rows(dim, inner))
+                followed = None
+        return follower.rows
+
+    def weights(self, program: Program, rows: Collection[Value]) -> Iterator[set[Value]]:
+        """What to take for the weights, with ever more in it for steps that have no clear ones.
+
+        A vector that isn't trained, such as the weight of each class, may go into a sum that is
+        taken before the loop.
+        """
+        constants = (op.outputs[0] for op in program.walk() if isinstance(op, Constant))
+        others = [v for v in (*program.inputs, *constants) if v in self.state or v not in rows]
+        others = [value for value in others if value not in self.inputs]
+        yield {v for v in others if is_weight(v) and (v in self.state or v.ndim > 1)}
+        yield {v for v in others if v.is_inexact and (v.ndim or v in self._leaves)}
+        yield set(program.inputs)
+
+    @cached_property
+    def _leaves(self) -> dict[Value, Leaf]:
+        return dict(zip(self.program.inputs, self.leaves, strict=True))
+
+    @cached_property
+    def _arrays(self) -> list[Value]:
+        """The inputs that could have rows. One that could be a raw PRNG key isn't counted."""
+        read = set(free_values(self.program.ops))
+        keys = {op.inputs[0] for op in self.program.ops if op.name == "random_wrap"}
+        return [
+            value
+            for value in self.program.inputs
+            if value in read and value.ndim > (value in keys) and value.size and not value.is_key
+        ]
+
+    def _likeliest_argument(self) -> Collection[int]:
+        """An argument that isn't state and enters the model at its start. Weights tend to be first."""
+        arguments: dict[int, list[Value]] = {}
+        for value in self._arrays:
+            arguments.setdefault(self._leaves[value].argument, []).append(value)
+        ops = self.program.ops
+        flops = {op: product_flops(op) for op in ops if op.is_expensive}
+        reach = {}
+        for number, values in arguments.items():
+            found = descendants(ops, values)
+            reach[number] = sum(n for op, n in flops.items() if not found.isdisjoint(op.inputs))
+
+        def unlikelihood(number: int) -> tuple[bool, bool, bool, int, int]:
+            values = arguments[number]
+            is_state = all(value in self.state for value in values)
+            is_late = reach[number] < _MOST_OF_THE_MODEL * max(reach.values())
+            floats = max(sum(value.is_inexact for value in values), 1)
+            return is_late, is_state, number == 0, floats, -max(value.size for value in values)
+
+        return sorted(arguments, key=unlikelihood)[:1]
+
+    def _shards(self, value: Value, dim: int) -> int:
+        layout = self.layouts[self.program.inputs.index(value)]
+        axes = layout.without(self.target.pipe_axis).dims[dim] if layout else ()
+        return ways(axes, self.target.sizes)
+
+    def _sharded_dim(self, value: Value) -> int:
+        """The first dimension that an input's spec names an axis for, or else 0."""
+        layout = self.layouts[self.program.inputs.index(value)]
+        return next((dim for dim, axes in enumerate(layout.dims if layout else ()) if axes), 0)
+
+
+def product_flops(op: Op) -> float:
+    """The operations in the products of `op` and its bodies."""
+    inside = sum(product_flops(inner) for body in op.bodies for inner in body.ops)
+    return op.trips * inside if op.bodies else work_of(op).flops

@@ -1,0 +1,126 @@
+"""Taking control flow apart, into what needs no loop, what runs in it, and what waits for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from jaxpipe.ir.ops import Alias, Barrier, Cond, Iteration, Scan, ShardMap, While
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import Builder, free_values, rewrite, select, substitute
+from jaxpipe.microbatching.kinds import Kind, Sorting
+
+Ends = Sequence[tuple[int, Value]]
+"""Operands or results, each with the position of the old one that it stands for. -1 is a constant."""
+
+
+def rebuilt(op: Op, bodies: Sequence[Program], operands: Ends, results: Ends) -> Op:
+    """`op` with other bodies. `operands` are those that the bodies take, so without a cond's index."""
+    inputs = [*op.inputs[: isinstance(op, Cond)], *(value for _, value in operands)]
+    changes: dict[str, Any] = {"inputs": tuple(inputs), "outputs": tuple(v for _, v in results)}
+    if isinstance(op, Iteration):
+        changes["consts"] = sum(i < op.consts for i, _ in operands)
+        changes["carries"] = sum(i < op.carries for i, _ in results)
+    if isinstance(op, ShardMap):
+        changes["params"] = {
+            **op.params,
+            "jaxpr": None,
+            "in_specs": tuple(PartitionSpec() if i < 0 else op.in_specs[i] for i, _ in operands),
+            "out_specs": tuple(op.out_specs[i] for i, _ in results),
+        }
+    return op.with_bodies(*bodies, **changes)
+
+
+def free_part(op: Op, sorting: Sorting) -> Op | None:
+    """What is left of `op` if only its free results are computed."""
+    if op not in sorting.looped:
+        return None if op in sorting.late else op
+    keep = list(map(sorting.is_free, op.outputs))
+    if not any(keep):
+        return None
+    if isinstance(op, Barrier):
+        return Alias(select(op.inputs, keep), select(op.outputs, keep), op.tag)
+    read = list(map(sorting.is_free, op.body.inputs))
+    bodies = [
+        Program(
+            select(body.inputs, read),
+            tuple(filter(None, (free_part(inner, sorting) for inner in body.ops))),
+            body.outputs
+            if isinstance(op, While) and body is op.test
+            else select(body.outputs, keep),
+        )
+        for body in op.bodies
+    ]
+    operands, results = list(enumerate(op.body_operands())), list(enumerate(op.outputs))
+    return rebuilt(op, bodies, select(operands, read), select(results, keep))
+
+
+def without_late_parts(program: Program, sorting: Sorting) -> Program | None:
+    """`program`, with the innermost looped ops that have a late part split, or None if none has."""
+    is_changed = False
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        nonlocal is_changed
+        old = next(olds)  # `rewrite` may give the rule a copy.
+        if old not in sorting.looped or not (isinstance(op, Barrier) or old in sorting.entered):
+            return None
+        waits = [sorting.kinds[value] is Kind.LATE for value in op.outputs]
+        bodies = [without_late_parts(body, sorting) for body in op.bodies]
+        if any(bodies):
+            new = (body or same for body, same in zip(bodies, op.bodies, strict=True))
+            results = builder.add(op.with_bodies(*new))
+        elif isinstance(op, Barrier) and any(waits):
+            keep = [not flag for flag in waits]
+            builder.add(op.rewired(select(op.inputs, keep), select(op.outputs, keep), op.tag))
+            results = tuple(
+                x if flag else y for flag, x, y in zip(waits, op.inputs, op.outputs, strict=True)
+            )
+        elif isinstance(op, Scan) and _has_late_part(op, sorting):
+            builder.ops += _in_two(op, sorting)
+            results = op.outputs
+        else:
+            return None
+        is_changed = True
+        return results
+
+    olds = iter(program.ops)
+    new = rewrite(program, rule)
+    return new if is_changed else None
+
+
+def _has_late_part(scan: Scan, sorting: Sorting) -> bool:
+    kinds = (sorting.kinds[value] for value in (*scan.body.inputs, *scan.outputs))
+    return Kind.LATE in kinds or any(op in sorting.late for op in scan.body.ops)
+
+
+def _in_two(scan: Scan, sorting: Sorting) -> tuple[Op, Op]:
+    """A scan for the loop, and one for after it, which reads what the first one stacks for it.
+
+    A layer's statistic, such as the root of a mean square, is then a sum for each layer in the loop.
+    """
+    body, kinds = scan.body, sorting.kinds
+    late = [op for op in body.ops if op in sorting.late]
+    operands, results = list(enumerate(scan.inputs)), list(enumerate(scan.outputs))
+    waits = [kinds[value] is Kind.LATE for value in scan.outputs]
+    ends = Alias(select(body.outputs, waits), ())
+    read = free_values([*late, ends])
+    carries = scan.parts(body.inputs).carries
+    direct = [
+        kinds[value] is Kind.LATE or (value in read and value not in carries)
+        for value in body.inputs
+    ]
+    passed = [value for value in read if value not in select(body.inputs, direct)]
+    stacks = [(len(scan.inputs) + len(results), value.stacked(scan.length)) for value in passed]
+
+    stays = [kinds[value] is not Kind.LATE for value in body.inputs]
+    made = [not flag for flag in waits]
+    ops = tuple(op for op in body.ops if op not in sorting.late)
+    early = Program(select(body.inputs, stays), ops, (*select(body.outputs, made), *passed))
+    first = rebuilt(scan, [early], select(operands, stays), [*select(results, made), *stacks])
+
+    fresh = {value: value.fresh() for value in (*select(body.inputs, direct), *passed)}
+    *copies, ends = (substitute(op, fresh) for op in (*late, ends))
+    rest = Program(tuple(fresh.values()), tuple(copies), ends.inputs)
+    return first, rebuilt(
+        scan, [rest], [*select(operands, direct), *stacks], select(results, waits)
+    )

@@ -1,0 +1,283 @@
+"""Sorting a step's ops into those that don't need the loop, those in it, and those that wait for it."""
+
+import enum
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from jaxpipe.ir.analysis import literal
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import Barrier, Collective, Cond, Iteration, Scan, While
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.scopes import direction
+from jaxpipe.ir.traits import Trait
+from jaxpipe.microbatching.splits import Rows, Split, Splitter, rule_of
+
+
+class Kind(enum.IntEnum):
+    """What a value is to the micro-batches.
+
+    `DATA` is made without weights, as a count of tokens is, and `WEIGHT` without their meeting any
+    rows. Both are *free*: they can be computed whole, before the loop. Of `ROWS` each micro-batch
+    has its own part, and of `SUM`, `MAX` and `MIN` its own term. `LATE` needs all micro-batches.
+    """
+
+    DATA = enum.auto()
+    WEIGHT = enum.auto()
+    ROWS = enum.auto()
+    SUM = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    LATE = enum.auto()
+
+    @property
+    def is_free(self) -> bool:
+        return self <= Kind.WEIGHT
+
+    @property
+    def is_term(self) -> bool:
+        return Kind.SUM <= self <= Kind.MIN
+
+    def joined(self, other: "Kind") -> "Kind":
+        """The kind of a value that can be either, as the result of a `cond` can."""
+        low, high = sorted((self, other))
+        return high if low.is_free or low is high else Kind.LATE
+
+
+class Cause(NamedTuple):
+    """Why a value is late: `reducer` combined all rows, or `reader` read them all, or both."""
+
+    reducer: Op | None = None
+    reader: Op | None = None
+
+
+class Sorting:
+    """The kind of each value, and the place of each op. An op is free unless it is named here.
+
+    Attributes:
+      looped: The ops that run on each micro-batch. The bodies of one that is `entered` are sorted
+        too, and may hold late ops if it is a scan.
+      late: The ops that wait for the loop, with the cause.
+      splits: How to run an op on a micro-batch, for the looped and the free ops that have rows.
+      terms: For a looped op that is linear in sums, the positions of the operands that are terms.
+      backward: The ops of a backward pass, as far as their names tell.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        rows: Mapping[Value, Rows],
+        splitter: Splitter,
+        weights: Collection[Value],
+    ) -> None:
+        self.rows, self.splitter, self._step, self._weights = rows, splitter, program, weights
+        self.kinds = {v: Kind.WEIGHT if v in weights else Kind.DATA for v in program.inputs}
+        self.looped: set[Op] = set()
+        self.entered: set[Op] = set()
+        self.late: dict[Op, Cause] = {}
+        self.splits: dict[Op, Split] = {}
+        self.terms: dict[Op, Sequence[int]] = {}
+        self.backward: set[Op] = set()
+        self._causes: dict[Value, Cause] = {}
+        self._sort(program, None)
+
+    def is_free(self, value: Value) -> bool:
+        return self.kinds[value].is_free
+
+    def agree(self, outer: Value, inner: Value) -> bool:
+        """Whether an operand or a result has the same rows as its counterpart in a body."""
+        rows = self.rows.get(outer)
+        return rows is not None and rows.shifted(inner.ndim - outer.ndim) == self.rows.get(inner)
+
+    def _sort(self, program: Program, around: str | None) -> None:
+        for op in program.ops:
+            self.looped.discard(op)  # The body of a scan is sorted until its carries settle.
+            self.entered.discard(op)
+            for record in self.late, self.splits, self.terms:
+                record.pop(op, None)
+            way = around or direction(op.tag.scope)
+            if way == "backward":
+                self.backward.add(op)
+            if isinstance(op, Barrier):
+                self._barrier(op)
+            elif op.bodies and not isinstance(op, Loop) and self._split(op) is None:
+                self._control(op, way, program is not self._step)
+            else:
+                self._single(op, program)
+
+    def _barrier(self, op: Barrier) -> None:
+        for old, new in zip(op.inputs, op.outputs, strict=True):
+            self._pass(op, [old], new, self._entering(old, new))
+        if all(self.kinds[value] is Kind.LATE for value in op.outputs):
+            self._wait(op)
+        elif not all(map(self.is_free, op.outputs)):
+            self.looped.add(op)
+
+    def _single(self, op: Op, program: Program) -> None:
+        """Sorts an op whose bodies, if it has any, stay as they are."""
+        kinds, split = [self.kinds[value] for value in op.inputs], self._split(op)
+        if op.effect and program is not self._step:
+            return self._wait(op)
+        if all(kind.is_free for kind in kinds):
+            is_gradient = op in self.backward and op.holds(Trait.PRODUCT)
+            if split is None or not (Kind.WEIGHT in kinds or is_gradient):
+                self.splits |= {op: split} if split and all(split.results) else {}
+                return self._free(op)
+        terms = [i for i, kind in enumerate(kinds) if kind.is_term]
+        if Kind.LATE in kinds:
+            return self._wait(op)
+        if split and all(i in split.starts and kinds[i] is Kind.SUM for i in terms):
+            self.splits[op], self.terms[op] = split, split.starts
+            results = [Kind.ROWS if rows else Kind[split.combine.upper()] for rows in split.results]
+            self._causes.update((value, Cause(op)) for value in op.outputs)
+        elif terms and not split and Kind.ROWS not in kinds and self._keeps_terms(op, program):
+            results = [kinds[terms[0]]] * len(op.outputs)
+            self._causes.update((value, self._cause(op.inputs)) for value in op.outputs)
+        else:
+            return self._wait(op)
+        self.looped.add(op)
+        self.kinds.update(zip(op.outputs, results, strict=True))
+
+    def _split(self, op: Op) -> Split | None:
+        """A split of `op` that suits the rows of its results, and of each operand that isn't free."""
+        arrays = *op.inputs, *op.outputs
+        fixed = [i for i, value in enumerate(op.inputs) if self.kinds[value] is Kind.ROWS]
+        fixed += range(len(op.inputs), len(arrays))
+        for position in dict.fromkeys((*fixed, *range(len(op.inputs)))):
+            if (rows := self.rows.get(arrays[position])) is None:
+                continue
+            if split := self.splitter.split(op, position, rows):
+                found = split.operands + split.results
+                if all(found[i] == self.rows.get(arrays[i]) for i in fixed):
+                    return split
+        return None
+
+    def _keeps_terms(self, op: Op, program: Program) -> bool:
+        """Whether `op` can work on each micro-batch's terms, in place of what they combine to.
+
+        In a body that saves taking the body apart. Outside one, only a gradient is worth it, whose
+        last ops `differentiate` then shares between the loop and what follows it.
+        """
+        is_nested = program is not self._step
+        terms = {i: self.kinds[v] for i, v in enumerate(op.inputs) if self.kinds[v].is_term}
+        if op.effect or op.bodies or not (is_nested or op in self.backward):
+            return False
+        if set(terms.values()) != {Kind.SUM}:
+            name = terms[min(terms)].name.lower()
+            return op.has(Trait.VIEW) or op.name in (f"p{name}", f"reduce_{name}")
+        rule = rule_of(op)
+        groups = rule.linear if rule else ()
+        if isinstance(op, Collective):
+            groups = () if op.name in ("pmax", "pmin") else (tuple(range(len(op.inputs))),)
+        elif op.name == "convert_element_type" and op in self.backward:
+            groups = ((0,),) if op.inputs[0].is_inexact and op.outputs[0].is_inexact else groups
+        for group in (group for group in groups if set(terms) <= set(group)):
+            others = (op.inputs[i] for i in group if i not in terms)
+            if is_nested or all(literal(program, value) == 0 for value in others):
+                self.terms[op] = group
+                return True
+        return False
+
+    def _control(self, op: Op, way: str | None, is_nested: bool) -> None:
+        """Sorts a scan, a while loop, a cond, a call or a `shard_map`, and the ops in its bodies."""
+        inside = [value for inner in op.walk() for value in (*inner.inputs, *inner.outputs)]
+        are_data = all(self.kinds[value] is Kind.DATA for value in op.inputs)
+        has_rows = any(value in self.rows for value in inside)
+        if has_rows and not (are_data and self._weights.isdisjoint(inside)):
+            ends = self._sort_bodies(op, way)
+            ops = [inner for body in op.bodies for inner in body.ops]
+            values = (value for body in op.bodies for value in body.inputs)
+            is_looped = not self.looped.isdisjoint(ops) or Kind.ROWS in map(self.kinds.get, values)
+            if is_looped:
+                return self._enter(op, ends)
+        if all(map(self.is_free, op.inputs)) and not (op.effect and is_nested):
+            return self._free(op)
+        return self._wait(op)
+
+    def _sort_bodies(self, op: Op, way: str | None) -> list[Sequence[Value]]:
+        """Returns, for each result of `op`, the values in its bodies that it can come from."""
+        for body in op.bodies:
+            for outer, inner in zip(op.body_operands(), body.inputs, strict=True):
+                self._pass(op, [outer], inner, self._entering(outer, inner))
+        if not isinstance(op, Iteration):
+            for body in op.bodies:
+                self._sort(body, way)
+            return list(zip(*(body.outputs for body in op.bodies), strict=True))
+
+        carries = op.parts(op.body.inputs).carries
+        for value in carries:
+            if value in self.rows and self.is_free(value):
+                self.kinds[value] = Kind.ROWS
+        before = None
+        while before != (before := [self.kinds[value] for value in carries]):
+            self._sort(op.body, way)
+            for start, end in zip(carries, op.body.outputs, strict=False):
+                self._pass(
+                    op, [start, end], start, self.kinds[start].joined(self._leaving(end, start))
+                )
+        if isinstance(op, While):
+            for value, like in zip(op.test.inputs, op.body.inputs, strict=True):
+                agrees = self.kinds[like] is not Kind.ROWS or self.agree(like, value)
+                self._pass(op, [like], value, self.kinds[like] if agrees else Kind.LATE)
+            self._sort(op.test, way)
+        return [(value,) for value in (*carries, *op.body.outputs[op.carries :])]
+
+    def _enter(self, op: Op, ends: Sequence[Sequence[Value]]) -> None:
+        """Puts `op`, of which something runs on each micro-batch, into the loop if it can be."""
+        decides = op.inputs[:1] if isinstance(op, Cond) else ()
+        decides = op.test.outputs if isinstance(op, While) else decides
+        for value, sources in zip(op.outputs, ends, strict=True):
+            kind = reduce(Kind.joined, (self._leaving(source, value) for source in sources))
+            self._pass(op, sources, value, kind)
+        inside = [value for body in op.bodies for value in body.inputs]
+        late = [inner for body in op.bodies for inner in body.ops if inner in self.late]
+        waiting = [v for v in (*inside, *op.outputs) if self.kinds[v] is Kind.LATE]
+        # A scan can be taken apart, unless its operands or results are what doesn't fit.
+        misfits = [v for v in waiting if self._causes.get(v, Cause()).reader is op]
+        is_stuck = misfits if isinstance(op, Scan) else late or waiting or op.effect
+        if all(map(self.is_free, decides)) and not is_stuck:
+            self.looped.add(op)
+            self.entered.add(op)
+            return
+        cause = self._cause(
+            [*decides, *(v for x in late for v in (*x.outputs, *x.inputs)), *waiting]
+        )
+        self._wait(op, Cause(cause.reducer, cause.reader or op))
+
+    def _entering(self, outer: Value, inner: Value) -> Kind:
+        """The kind of what a body, or a barrier's reader, gets of the operand `outer`."""
+        return Kind.LATE if self.kinds[outer].is_term else self._leaving(outer, inner)
+
+    def _leaving(self, source: Value, target: Value) -> Kind:
+        kind = self.kinds[source]
+        return Kind.LATE if kind is Kind.ROWS and not self.agree(source, target) else kind
+
+    def _pass(self, op: Op, sources: Sequence[Value], target: Value, kind: Kind) -> None:
+        """Gives `target` its `kind`, and the cause of the values that `op` makes it from."""
+        cause = self._cause(sources)
+        kinds = {self.kinds[value] for value in sources}
+        if kind is Kind.LATE and Kind.ROWS in kinds and all(x <= Kind.ROWS for x in kinds):
+            cause = Cause(None, op)
+        self.kinds[target], self._causes[target] = kind, cause
+
+    def _free(self, op: Op) -> None:
+        kind = max((self.kinds[value] for value in op.inputs), default=Kind.DATA)
+        is_weight = isinstance(op, Loop) or not self._weights.isdisjoint(op.outputs)
+        self.kinds.update((value, Kind.WEIGHT if is_weight else kind) for value in op.outputs)
+
+    def _wait(self, op: Op, cause: Cause | None = None) -> None:
+        cause = cause or self._cause(op.inputs)
+        if cause.reader is None and any(self.kinds[value] is Kind.ROWS for value in op.inputs):
+            cause = Cause(cause.reducer, op)
+        self.late[op] = cause
+        for value in op.outputs:
+            self.kinds[value] = Kind.LATE
+            # A scalar has no rows left, whatever it took to compute it.
+            self._causes[value] = cause if value.ndim else Cause(cause.reducer or cause.reader)
+
+    def _cause(self, values: Iterable[Value]) -> Cause:
+        """The cause of the first of `values` that is made of all rows, or else of the first term."""
+        causes = [
+            self._causes[v] for v in values if self.kinds[v] > Kind.ROWS and v in self._causes
+        ]
+        return min(filter(any, causes), key=lambda cause: cause.reader is None, default=Cause())

@@ -1,0 +1,90 @@
+"""Recognizing `x[jnp.arange(len(x)), labels]`, in which each row looks only itself up."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from jaxpipe.frontend.meshes import under_mesh
+from jaxpipe.ir.evaluate import Env, run_op
+from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan
+from jaxpipe.ir.program import Op, Program, Value
+
+
+@dataclass(frozen=True)
+class OwnRows:
+    """Computes the indices in `program` that depend on none of its inputs."""
+
+    program: Program
+    _known: dict[tuple[Value, int, int], int | None] = field(default_factory=dict)
+
+    def along(self, indices: Value, column: int, length: int) -> int | None:
+        """The dimension of `indices` along which a `column` counts through `length` rows."""
+        key = indices, column, length
+        if key not in self._known:
+            numbers = self._column(indices, column)
+            dims = range(numbers.ndim) if numbers is not None else ()
+            self._known[key] = next((d for d in dims if _counts(numbers, d, length)), None)
+        return self._known[key]
+
+    def _column(self, indices: Value, column: int) -> np.ndarray | None:
+        value = self._source(indices)
+        while (op := self._producers.get(value)) and op.name == "convert_element_type":
+            value = self._source(op.inputs[0])
+        if op and op.name == "concatenate" and op.params["dimension"] == value.ndim - 1:
+            columns = [(x, i) for x in op.inputs for i in range(x.shape[-1])]
+            value, column = columns[column]
+        env: Env = {}
+        with under_mesh(None):
+            is_known = value.shape[:-1] == indices.shape[:-1] and self._compute(value, env)
+        return np.asarray(env[value])[..., column] if is_known else None
+
+    def _compute(self, value: Value, env: Env) -> bool:
+        """Adds `value` to `env`, and returns whether that was possible."""
+        if value in env:
+            return True
+        source = self._source(value)
+        op = self._producers.get(source)
+        if op is None or source.type != value.type or op.bodies or not op.is_harmless:
+            return False
+        if not all(not x.is_inexact and self._compute(x, env) for x in op.inputs):
+            return False
+        if op.name == "axis_index":
+            return False
+        run_op(op, env)
+        env[value] = env[source]
+        return True
+
+    def _source(self, value: Value) -> Value:
+        while value in self._passed:
+            value = self._passed[value]
+        return value
+
+    @cached_property
+    def _producers(self) -> dict[Value, Op]:
+        return {value: op for op in self.program.walk() for value in op.outputs}
+
+    @cached_property
+    def _passed(self) -> dict[Value, Value]:
+        """What stands behind a value that is only passed on, as a residual is between two scans."""
+        passed: dict[Value, Value] = {}
+        for op in self.program.walk():
+            if isinstance(op, Barrier):
+                passed.update(zip(op.outputs, op.inputs, strict=True))
+            for body in op.bodies if isinstance(op, Cond | Iteration) else ():
+                carries = op.parts(body.inputs).carries if isinstance(op, Iteration) else ()
+                pairs = zip(body.inputs, op.body_operands(), strict=True)
+                passed.update(pair for pair in pairs if pair[0] not in carries)
+            if isinstance(op, Scan):
+                passed.update(list(zip(op.outputs, op.body.outputs, strict=True))[op.carries :])
+        return passed
+
+
+def _counts(numbers: np.ndarray | None, dim: int, length: int) -> bool:
+    """Whether each of `numbers` lies as far into `length` as its own position does along `dim`."""
+    assert numbers is not None
+    parts = math.gcd(numbers.shape[dim], length)
+    own = np.arange(numbers.shape[dim]) // (numbers.shape[dim] // parts)
+    found = np.moveaxis(numbers, dim, -1) // (length // parts)
+    return parts == min(numbers.shape[dim], length) > 1 and bool((found == own).all())

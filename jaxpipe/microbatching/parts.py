@@ -1,0 +1,282 @@
+"""Rewriting the looped ops for one micro-batch's parts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.analysis import literal
+from jaxpipe.ir.context import PLAIN
+from jaxpipe.ir.jaxprs import trace
+from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan, While
+from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.rewrite import Builder, prune, select
+from jaxpipe.microbatching.bodies import free_part, rebuilt
+from jaxpipe.microbatching.kinds import Kind, Sorting
+from jaxpipe.microbatching.splits import Rows, Split
+from jaxpipe.sharding.rule import Factor, Shard
+
+INDEX = Value((), jnp.dtype("int32"))
+"""The type of a micro-batch's number."""
+
+
+class Scope:
+    """The ops of `program` for the micro-batch with the number `index`.
+
+    A free value is made both whole and, if it has rows, as a part. Pruning then drops the form that
+    nothing reads, which for a dropout mask is the whole one.
+
+    Attributes:
+      sliced: For each part that is cut out of a value that is made whole, that value and its tag.
+    """
+
+    def __init__(self, sorting: Sorting, program: Program, index: Value) -> None:
+        self.sorting, self.program, self.index = sorting, program, index
+        self.builder = Builder()
+        self.wholes: dict[Value, Value] = {}
+        self.parts: dict[tuple[Value, Rows | None], Value] = {}
+        self.sliced: dict[Value, tuple[Value, Tag]] = {}
+
+    def whole(self, value: Value) -> Value:
+        return self.wholes[value]
+
+    def part(self, value: Value, rows: Rows, tag: Tag) -> Value:
+        if (value, rows) not in self.parts:
+            part = self.parts[value, rows] = self.cut(value, rows, tag)
+            self.sliced[part] = (
+                value,
+                self.program.producers.get(value, Op((), (), tag, name="")).tag,
+            )
+        return self.parts[value, rows]
+
+    def cut(self, value: Value, rows: Rows, tag: Tag) -> Value:
+        """Adds the ops that take the micro-batch's part out of the whole `value`."""
+        splitter = self.sorting.splitter
+
+        def take(x: Any, index: Any) -> list[Any]:
+            turns = in_blocks(x, rows.dim, splitter.count, rows.inner)
+            turn = lax.dynamic_index_in_dim(turns, index, rows.dim + 1)
+            return [turn.reshape(splitter.part_shape(value, rows))]
+
+        return self.builder.call(take, [self.whole(value), self.index], tag)[0]
+
+    def form(self, value: Value, kind: Kind, rows: Rows | None, tag: Tag) -> Value:
+        """`value` as a value of `kind`. A free one counts in a sum for only one micro-batch."""
+        if rows is not None:
+            return self.part(value, rows, tag)
+        if not self.sorting.is_free(value):
+            return self.parts[value, None]
+        if kind is not Kind.SUM or literal(self.program, value) == 0:
+            return self.whole(value)
+
+        def once(x: Any, index: Any) -> list[Any]:
+            return [lax.select(index == 0, x, lax.full_like(x, 0))]
+
+        return self.builder.call(once, [self.whole(value), self.index], tag)[0]
+
+    def add(self, op: Op, is_whole_elsewhere: bool = False) -> None:
+        """Adds the forms of `op`, which isn't late."""
+        sorting = self.sorting
+        if not is_whole_elsewhere and (free := free_part(op, sorting)):
+            copies = self.builder.copy(free, list(map(self.whole, free.inputs)))
+            self.wholes.update(zip(free.outputs, copies, strict=True))
+        if isinstance(op, Barrier):
+            self._barrier(op)
+        elif op in sorting.entered:
+            self._control(op)
+        elif op in sorting.splits or op in sorting.looped:
+            self._single(op)
+
+    def _define(self, value: Value, rows: Rows | None) -> Value:
+        """A new value, which is from now on the form of `value` that has `rows`."""
+        new = replace(value, shape=self.sorting.splitter.part_shape(value, rows))
+        if rows is None and self.sorting.is_free(value):
+            self.wholes[value] = new
+        else:
+            self.parts[value, rows] = new
+        return new
+
+    def _barrier(self, op: Barrier) -> None:
+        forms = [
+            (old, new, rows)
+            for old, new in zip(op.inputs, op.outputs, strict=True)
+            for rows in self._forms(old, new)
+        ]
+        inputs = [self.form(old, Kind.DATA, rows, op.tag) for old, _, rows in forms]
+        self.builder.add(op.rewired(inputs, [self._define(*x[1:]) for x in forms], op.tag))
+
+    def _forms(self, outer: Value, inner: Value) -> list[Rows | None]:
+        """The forms in which `inner` can be had from `outer`: whole, which is None, or as a part."""
+        sorting = self.sorting
+        return [None] * sorting.is_free(inner) + [sorting.rows.get(inner)] * sorting.agree(
+            outer, inner
+        )
+
+    def _single(self, op: Op) -> None:
+        sorting = self.sorting
+        unsplit = Split((None,) * len(op.inputs), (None,) * len(op.outputs))
+        split, terms = sorting.splits.get(op, unsplit), sorting.terms.get(op, ())
+        inputs = [
+            self.form(value, Kind.SUM if i in terms else Kind.DATA, rows, op.tag)
+            for i, (value, rows) in enumerate(zip(op.inputs, split.operands, strict=True))
+        ]
+        forms = list(zip(op.outputs, split.results, strict=True))
+        if split.local:
+            start = len(self.builder.ops)
+            local = self._traced(op, split, inputs)
+            results = self.builder.inline(local, [self.index, *inputs], lambda _: op.tag)
+            self.parts.update(zip(forms, results, strict=True))
+            if op.context is not PLAIN:
+                added = self.builder.ops[start:]
+                self.builder.ops[start:] = [replace(x, context=op.context) for x in added]
+            return
+        new = op.rewired(inputs, [self._define(*form) for form in forms], op.tag)
+        if isinstance(new, Scan):
+            new = replace(new, length=new.length // sorting.splitter.count)
+        self.builder.add(
+            replace(new, params={**op.params, **split.params}) if split.params else new
+        )
+
+    def _traced(self, op: Op, split: Split, inputs: Sequence[Value]) -> Program:
+        """The rule's `local` function, as a program of the micro-batch's number and the operands."""
+        splitter, local = self.sorting.splitter, split.local
+        assert local is not None
+        shapes = list(map(splitter.part_shape, op.outputs, split.results))
+
+        def run(parts: int, shapes: Any, index: Any, *operands: Any) -> Sequence[Any]:
+            return local(_Turn(op, {split.factor: ("",)}, tuple(shapes), parts, index), *operands)
+
+        types = [INDEX, *inputs]
+        program = prune(trace(partial(run, splitter.count, shapes), types, final=True))
+        arrays = zip(op.inputs + op.outputs, split.operands + split.results, strict=True)
+        blocks = next(splitter.blocks(value, rows) for value, rows in arrays if rows)
+        if blocks == 1 or not program.consumers[program.inputs[0]]:
+            return program
+        shapes = [_with_length(x, rows) for x, rows in zip(shapes, split.results, strict=True)]
+        one = partial(run, blocks * splitter.count, shapes)
+        try:
+            return trace(partial(_on_blocks, one, split, blocks, splitter.count), types, final=True)
+        except NotImplementedError:
+            raise JaxpipeError(
+                f"The rule of {op.name} depends on where a micro-batch's rows are, and they are in "
+                "several places. Give the primitive a batching rule.",
+                where=op.tag.where,
+            ) from None
+
+    def _control(self, op: Op) -> None:
+        """A carry or a result has one form. Any other operand is passed in each that is read."""
+        sorting, tag = self.sorting, op.tag
+        carried = (
+            range(op.consts, op.consts + op.carries) if isinstance(op, Iteration) else range(0)
+        )
+        entries: list[tuple[int, Rows | None]] = []
+        for i, (outer, inner) in enumerate(zip(op.body_operands(), op.body.inputs, strict=True)):
+            own = sorting.rows.get(inner) if sorting.kinds[inner] is Kind.ROWS else None
+            entries += [
+                (i, rows) for rows in ([own] if i in carried else self._forms(outer, inner))
+            ]
+        exits = [self._exit(op, i) for i in range(len(op.outputs))]
+        bodies = [self._body(op, body, entries, exits) for body in op.bodies]
+
+        is_read = [
+            any(body.consumers[body.inputs[n]] or body.inputs[n] in body.outputs for body in bodies)
+            for n in range(len(entries) + 1)
+        ]
+        keep = [
+            is_read[0],
+            *(flag or i in carried for flag, (i, _) in zip(is_read[1:], entries, strict=True)),
+        ]
+        operands = [(-1, self.index)] * keep[0]
+        for i, rows in select(entries, keep[1:]):
+            outer, inner = op.body_operands()[i], op.body.inputs[i]
+            rows = rows and rows.shifted(outer.ndim - inner.ndim)
+            operands.append((i, self.form(outer, sorting.kinds[inner], rows, tag)))
+        index = list(map(self.whole, op.inputs[: isinstance(op, Cond)]))
+        results = list(enumerate(map(self._define, op.outputs, exits)))
+        bodies = [replace(body, inputs=select(body.inputs, keep)) for body in bodies]
+        self.builder.add(rebuilt(op.rewired(index, (), tag), bodies, operands, results))
+
+    def _exit(self, op: Op, position: int) -> Rows | None:
+        """The rows with which a result leaves `op`."""
+        sorting, value = self.sorting, op.outputs[position]
+        is_carry = isinstance(op, Iteration) and position < op.carries
+        if sorting.kinds[value].is_term or (is_carry and sorting.is_free(value)):
+            return None
+        bodies = op.bodies if isinstance(op, Cond) else [op.body]
+        is_shared = any(sorting.agree(value, body.outputs[position]) for body in bodies)
+        return sorting.rows.get(value) if is_shared or is_carry else None
+
+    def _body(
+        self,
+        op: Op,
+        body: Program,
+        entries: Sequence[tuple[int, Rows | None]],
+        exits: Sequence[Rows | None],
+    ) -> Program:
+        inner = Scope(self.sorting, body, INDEX.fresh())
+        inner.sliced = self.sliced
+        inputs = [inner._define(body.inputs[i], rows) for i, rows in entries]
+        for each in body.ops:
+            inner.add(each)
+        if isinstance(op, While) and body is op.test:
+            outputs = list(map(inner.whole, body.outputs))
+        else:
+            outputs = [
+                inner.form(
+                    end,
+                    self.sorting.kinds[value],
+                    rows and rows.shifted(end.ndim - value.ndim),
+                    op.tag,
+                )
+                for end, value, rows in zip(body.outputs, op.outputs, exits, strict=True)
+            ]
+        return prune(inner.builder.program([inner.index, *inputs], outputs), marks=True)
+
+
+@dataclass(frozen=True)
+class _Turn(Shard):
+    """A `Shard` whose one split factor has `parts` parts, of which this is number `number`."""
+
+    parts: int
+    number: Any
+
+    def count(self, *factors: Factor | None) -> int:
+        return self.parts if self._axes(factors) else 1
+
+    def index(self, *factors: Factor | None) -> Any:
+        return self.number if self._axes(factors) else 0
+
+
+def in_blocks(x: Any, dim: int, *lengths: int) -> Any:
+    """`x`, with its dimension `dim` reshaped to its blocks, followed by `lengths`."""
+    return x.reshape(*x.shape[:dim], -1, *lengths, *x.shape[dim + 1 :])
+
+
+def merged(x: Any, dim: int, count: int) -> Any:
+    """`x`, with `count` dimensions from `dim` on reshaped to one."""
+    return lax.collapse(x, dim, dim + count)
+
+
+def _with_length(shape: Sequence[int], rows: Rows | None) -> tuple[int, ...]:
+    return tuple(rows.inner if rows and dim == rows.dim else n for dim, n in enumerate(shape))
+
+
+def _on_blocks(
+    one: Callable[..., Any], split: Split, blocks: int, count: int, index: Any, *operands: Any
+) -> list[Any]:
+    """Runs `one` on the micro-batch's turn in each block, with the number of that turn."""
+    each = zip(operands, split.operands, strict=True)
+    given = [in_blocks(x, rows.dim, rows.inner) if rows else x for x, rows in each]
+    in_axes = 0, *(rows and rows.dim for rows in split.operands)
+    out_axes = [rows.dim if rows else 0 for rows in split.results]
+    turns = lax.iota(index.dtype, blocks) * count + index
+    results = jax.vmap(lambda *xs: list(one(*xs)), in_axes, out_axes)(turns, *given)
+    return [
+        merged(y, rows.dim, 2) if rows else getattr(jnp, split.combine)(y, 0)
+        for y, rows in zip(results, split.results, strict=True)
+    ]

@@ -1,0 +1,87 @@
+"""Which values of a traced backward pass repeat one of the forward pass, as under `jax.checkpoint`."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from jaxpipe.ir.analysis import signature
+from jaxpipe.ir.invariants import invariant, movable, without_barriers_on_weights
+from jaxpipe.ir.ops import Barrier, Scan
+from jaxpipe.ir.program import Op, Program, Role, Value
+from jaxpipe.ir.rewrite import Builder, prune, rewrite
+
+
+def find_twins(body: Program, shared: Sequence[Value]) -> dict[Value, Value]:
+    """For each backward value that is known to equal a forward value or an input, that one."""
+    twins: dict[Value, Value] = {}
+    early = set(body.inputs)
+    same = invariant(body.ops, shared)
+    forward: dict[Hashable, list[Op]] = defaultdict(list)
+    for op in body.ops:
+        is_forward = op.tag.role is not Role.BACKWARD
+        early.update(op.outputs if is_forward else ())
+        if isinstance(op, Barrier) and not is_forward:
+            pairs = zip(op.outputs, (twins.get(value, value) for value in op.inputs), strict=True)
+            twins.update(pair for pair in pairs if pair[1] in early)
+        elif op.outputs and (is_forward or op.tag.rematerialized or op.outputs[0] in same):
+            op = _only_carries(op) if isinstance(op, Scan) and op.carries else op
+            like = forward[op.name, tuple(twins.get(value, value) for value in op.inputs)]
+            # Forward ops can be equal too, as constants are. The first one stands for all.
+            first = next((x for x in like if signature(x) == signature(op)), None)
+            if first is not None:
+                twins.update(zip(op.outputs, first.outputs, strict=True))
+            elif is_forward:
+                like.append(op)
+    return twins
+
+
+def _only_carries(scan: Scan) -> Op:
+    """A forward scan and its repetition differ in the residuals that they stack."""
+    return prune(Program((), (scan,), scan.outputs[: scan.carries])).ops[0]
+
+
+def with_shared_weights(
+    body: Program, shared: Sequence[Value], active: Collection[Value]
+) -> Program:
+    """`body`, whose backward ops read the forward pass's casts and slices of the weights.
+
+    Those are then made once, before the loop. Stacked residuals lose their barriers too, so that a
+    backward scan shows which forward one it mirrors.
+    """
+    body = without_barriers_on_weights(body, shared)
+    twins, can_move = find_twins(body, shared), movable(body.ops, shared, active)
+    stacks = {value for scan in body.find(Scan) for value in scan.outputs[scan.carries :]}
+    forward = {v for op in body.ops if op.tag.role is not Role.BACKWARD for v in op.outputs}
+    early = forward.union(shared)
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.tag.role is not Role.BACKWARD:
+            return None
+        if isinstance(op, Barrier):
+            # One for each value, since each goes to the chunks that read it.
+            return [
+                value if value in stacks else builder.add(Barrier.on([value], op.tag))[0]
+                for value in op.inputs
+            ]
+        found = [twins.get(value) for value in op.outputs]
+        if op.is_expensive or not early.issuperset(op.inputs) or not can_move.issuperset(found):
+            return None
+        return [twins[value] for value in op.outputs]
+
+    return prune(rewrite(body, rule), marks=True)
+
+
+def reading_forward_twins(body: Program, twins: Mapping[Value, Value]) -> Program:
+    """`body`, in which no backward op waits for an earlier chunk to repeat its forward pass.
+
+    A cut inside a checkpoint makes it two. The second starts from what the first handed off.
+    """
+
+    def source(value: Value, reader: Op) -> Value:
+        op = body.producers.get(value)
+        if op is None or op.tag.role is not Role.BACKWARD or op.tag.chunk is None:
+            return value
+        return twins[value] if op.tag.chunk < (reader.tag.chunk or 0) else value
+
+    ops = [replace(op, inputs=tuple(source(v, op) for v in op.inputs)) for op in body.ops]
+    return body.with_ops(ops)

@@ -1,0 +1,127 @@
+"""What is left to do for a plain step's loop, whose chunks have their backward ops already."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.frontend.options import Remat
+from jaxpipe.ir.loop import Loop, PlainLoop, Result
+from jaxpipe.ir.ops import Barrier, Constant, Scan
+from jaxpipe.ir.program import Op, Program, Role, Value
+from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite, substitute
+
+
+def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence[Value]:
+    """Adds the prologue, and the loop, in which each backward job recomputes as `remat` says."""
+    shared = dict(zip(loop.shared_inputs, loop.shared_operands, strict=True))
+    jobs: dict[tuple[Role, int], list[Op]] = defaultdict(list)
+    for op in loop.body.ops:
+        if op.tag.chunk is not None:
+            jobs[op.tag.role, op.tag.chunk].append(op)
+        elif op.name == "name":
+            shared[op.outputs[0]] = shared[op.inputs[0]]
+        else:
+            copies = outer.copy(op, [shared[value] for value in op.inputs])
+            shared.update(zip(op.outputs, copies, strict=True))
+
+    chunks = range(len(loop.placement))
+    for chunk in chunks:
+        forward, backward = jobs[Role.FORWARD, chunk], jobs[Role.BACKWARD, chunk]
+        if backward and chunk == chunks[-1] and (remat or loop.spans):
+            # As in a traced loop, the last backward job then runs the forward ops too.
+            if not _is_read_by_forward(forward, loop.body):
+                backward[:0] = [op.tagged(role=Role.BACKWARD) for op in forward]
+                forward.clear()
+        elif backward and remat:
+            forward[:], backward[:] = _recomputing(forward, backward, remat, shared)
+    ops = [op for chunk in chunks for op in jobs[Role.FORWARD, chunk]]
+    ops += [op for chunk in reversed(chunks) for op in jobs[Role.BACKWARD, chunk]]
+    body = prune(_without_names(loop.body.with_ops(ops)))
+    return outer.add(loop.specialized(Loop).with_shared_inputs(body, shared))
+
+
+def _is_read_by_forward(ops: Sequence[Op], body: Program) -> bool:
+    readers = {x for op in ops for value in op.outputs for x in body.consumers[value]}
+    return any(op.tag.role is Role.FORWARD for op in readers.difference(ops))
+
+
+def _without_names(program: Program) -> Program:
+    """`program` without the marks of `checkpoint_name`, which only a policy reads."""
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if op.name == "name":
+            return op.inputs
+        bodies = [body.once(_without_names, partial(_without_names, body)) for body in op.bodies]
+        return builder.add(op.with_bodies(*bodies)) if bodies else None
+
+    return rewrite(program, rule) if any(op.name == "name" for op in program.walk()) else program
+
+
+def _recomputing(
+    forward: Sequence[Op], backward: Sequence[Op], remat: Remat, shared: Collection[Value]
+) -> tuple[list[Op], list[Op]]:
+    """A chunk's two jobs, of which the second computes again what it read from the first."""
+    forward, again = _to_repeat(forward, remat)
+    again = ancestors(again, free_values(backward))
+    if not again:
+        return forward, list(backward)
+    # Behind a barrier with the cotangents, XLA can neither merge the two nor start this one early.
+    made = {value for op in again for value in op.outputs}
+    read = [v for v in free_values([*again, *backward]) if v not in shared and v not in made]
+    builder, tag = Builder(), replace(backward[0].tag, scope="", rematerialized=False)
+    new = dict(zip(read, builder.add(Barrier.on(read, tag)), strict=True))
+    for op in again:
+        inputs = [new.get(value, value) for value in op.inputs]
+        copies = builder.copy(op, inputs, replace(op.tag, role=Role.BACKWARD, rematerialized=True))
+        new.update(zip(op.outputs, copies, strict=True))
+    return forward, [*builder.ops, *(substitute(op, new) for op in backward)]
+
+
+def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
+    """`ops`, with what a policy saves among their results, and the ops that give all the others."""
+    first, again = [], []
+    for op in ops:
+        if isinstance(op, Scan) and callable(remat):
+            saving, repeating, saved = op.body.once(
+                (_to_repeat, remat, op.carries), partial(_split, op, remat)
+            )
+            stacks = tuple(value.stacked(op.length) for value in saved)
+            first.append(op.with_bodies(saving, outputs=op.outputs + stacks))
+            again.append(op.with_bodies(repeating, inputs=op.inputs + stacks))
+        else:
+            first.append(op)
+            again += [] if isinstance(op, Result) or _is_saved(op, remat) else [op]
+    return first, again
+
+
+def _split(scan: Scan, remat: Remat) -> tuple[Program, Program, list[Value]]:
+    """A body that also returns what `remat` saves, one that takes those values, and the values."""
+    body = scan.body
+    first, again = _to_repeat(body.ops, remat)
+    again = ancestors(again, body.outputs)
+    made = {*body.inputs, *(value for op in again for value in op.outputs)}
+    saved = [v for v in dict.fromkeys((*free_values(again), *body.outputs)) if v not in made]
+    builder, inputs = Builder(), [value.fresh() for value in (*body.inputs, *saved)]
+    repeated = Program((*body.inputs, *saved), tuple(again), body.outputs)
+    outputs = builder.inline(repeated, inputs, partial(replace, rematerialized=True))
+    saving = Program(body.inputs, tuple(first), (*body.outputs, *saved))
+    return saving, builder.program(inputs, outputs), saved
+
+
+def _is_saved(op: Op, remat: Remat) -> bool:
+    if not callable(remat) or op.primitive is None or isinstance(op, Constant):
+        return False
+    types = [jax.core.ShapedArray(*value.type, value.weak) for value in op.inputs]
+    answer: Any = remat(op.primitive, *types, **op.params)
+    if isinstance(answer, jax.ad_checkpoint.Offloadable):
+        raise JaxpipeError(
+            f"remat would offload the result of {op.name}, which a pipeline's stash can't do. Use "
+            "a policy that saves it or recomputes it.",
+            where=op.tag.where,
+        )
+    return answer is not jax.ad_checkpoint.Recompute and bool(answer)
