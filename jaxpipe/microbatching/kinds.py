@@ -186,7 +186,7 @@ class Sorting:
         if has_rows and not (are_data and self._weights.isdisjoint(inside)):
             ends = self._sort_bodies(op, way)
             ops = [inner for body in op.bodies for inner in body.ops]
-            values = (value for body in op.bodies for value in body.inputs)
+            values = (value for sources in ends for value in sources)
             is_looped = not self.looped.isdisjoint(ops) or Kind.ROWS in map(self.kinds.get, values)
             if is_looped:
                 return self._enter(op, ends)
