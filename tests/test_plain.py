@@ -135,6 +135,11 @@ def twice_scanned_loss(params, batch, around=lambda fn: fn):
     return lm_loss(params, batch, around(group))
 
 
+def rotary_loss(params, batch):
+    """Each layer computes the same table."""
+    return lm_loss(params, batch, lambda p, x: block(p, x) * jnp.cos(jnp.arange(8.0) / 8))
+
+
 def narrow_loss(params, batch):
     return lm_loss(jax.tree.map(lambda x: x.astype("bfloat16"), params), batch).astype("float32")
 
@@ -153,9 +158,10 @@ MODELS = {
     "scan of checkpoints": (checkpointed, stacked(transformer(4)), {"span": True}),
     "scan in a checkpoint": (jax.checkpoint(lm_loss), stacked(transformer(4)), {}),
     "scan and remat": (lm_loss, stacked(transformer(4)), {"remat": True}),
-    "indexed": (indexed_loss, stacked(transformer(4)), {"cut": [3, 3]}),
+    "indexed": (indexed_loss, stacked(transformer(4)), {"span": True}),
     "reshaped": (reshaped_loss, grouped(transformer(4)), {"chunks": 2, "span": True}),
     "scanned twice": (twice_scanned_loss, grouped(transformer(4)), {"chunks": 2, "span": True}),
+    "tables": (rotary_loss, transformer(4), {"chunks": 2, "span": True}),
     "narrow": (narrow_loss, stacked(transformer(4)), {}),
 }
 
@@ -269,7 +275,10 @@ def statistics_of_layers(params, batch):
         x = dense(p, x)
         size = lax.stop_gradient(jnp.sqrt(jnp.mean(x**2)))
         mean = jnp.sum(x**2 * (batch["y"] > 0)) / (batch["y"] > 0).sum()
-        return (x, penalty + mean + jnp.sum(p["w"] ** 2), jnp.maximum(largest, size)), (size, x.max())
+        return (x, penalty + mean + jnp.sum(p["w"] ** 2), jnp.maximum(largest, size)), (
+            size,
+            x.max(),
+        )
 
     layers = jax.tree.map(lambda *xs: jnp.stack(xs), *params)
     (x, penalty, largest), sizes = lax.scan(layer, (batch["x"], 0.0, 0.0), layers)
@@ -315,9 +324,25 @@ def gradient_penalty(params, batch):
     return jnp.mean(slopes**2), slopes
 
 
+def steps_for_each_row(params, batch):
+    def halve(x):
+        return lax.while_loop(lambda x: jnp.abs(x).max() > 0.3, lambda x: x / 2, x)
+
+    x = dense(params[0], batch["x"])
+    return forward(params[1:], x + jax.vmap(halve)(lax.stop_gradient(x))).mean(), None
+
+
+def discounted_returns(params, batch):
+    _, returns = lax.scan(lambda total, r: (0.9 * total + r,) * 2, jnp.zeros(8), batch["y"].T)
+    advantages = (returns.T - returns.mean()) / returns.std()
+    return jnp.mean(forward(params, batch["x"]) * advantages), None
+
+
 def row_keys(params, batch):
     keys = jax.random.split(jax.random.key(3), 8)
-    return jax.vmap(lambda key, x: dropout(key, forward(params, x)).sum())(keys, batch["x"]).mean(), None
+    return jax.vmap(lambda key, x: dropout(key, forward(params, x)).sum())(
+        keys, batch["x"]
+    ).mean(), None
 
 
 @pytest.mark.parametrize(
@@ -334,6 +359,8 @@ def row_keys(params, batch):
         branches,
         clipped_gradients,
         gradient_penalty,
+        steps_for_each_row,
+        discounted_returns,
         row_keys,
     ],
 )
@@ -364,7 +391,9 @@ def test_the_batch_is_inferred_or_named():
 def test_a_users_shard_map():
     mesh = jp.make_mesh(pipe=2, data=2, model=2)
 
-    @partial(jax.shard_map, mesh=mesh, in_specs=(P("model"), P("data", "model")), out_specs=P("data"))
+    @partial(
+        jax.shard_map, mesh=mesh, in_specs=(P("model"), P("data", "model")), out_specs=P("data")
+    )
     def layer(w, x):
         noise = jax.random.normal(jax.random.key(lax.axis_index("data")), (len(x), 1))
         return jnp.tanh(lax.psum(x @ w, "model") + noise)
@@ -383,7 +412,10 @@ def test_evaluation():
 
     args, mesh = (transformer(4, tied=True), padded()), jp.make_mesh(pipe=2, data=2)
     step, _ = check(evaluate, mesh, *args, in_specs=BY_ROWS, microbatches=4)
-    assert all(any("layers" in x for c in rank.chunks for x in c.weights) for rank in step.plan(*args).ranks)
+    assert all(
+        any("layers" in x for c in rank.chunks for x in c.weights)
+        for rank in step.plan(*args).ranks
+    )
 
 
 def test_a_pull_back_and_a_gradient_for_each_row():
@@ -396,11 +428,27 @@ def test_a_pull_back_and_a_gradient_for_each_row():
     check(step, jp.make_mesh(pipe=2), mlp([8] * 3), regression(8), microbatches=2)
 
 
+def test_a_late_residual_for_the_first_chunk_beside_a_spanning_head():
+    def step(params, batch):
+        def loss_fn(params):
+            x = params["embed"][batch[:, :-1]]
+            for p in params["layers"]:
+                x = block(p, x)
+            return cross_entropy(params, x, batch), x
+
+        grads, hidden = jax.grad(loss_fn, has_aux=True)(params)
+        slopes = jax.grad(lambda x: jnp.sum(block(params["layers"][0], x)))(hidden)
+        return grads, slopes * hidden
+
+    options = {"microbatches": 4, "chunks": 2, "span": True, "schedule": "interleaved"}
+    check(step, jp.make_mesh(pipe=2), transformer(4), tokens(4), **options)
+
+
 def test_a_second_gradient_at_the_updated_weights_gets_a_second_loop():
     def step(params, batch):
         for _ in range(2):
             grads = jax.grad(mlp_loss)(params, batch)
-            params = jax.tree.map(lambda w, g: w - g / optax.tree.norm(grads), params, grads)
+            params = optax.tree.add_scale(params, -1 / optax.tree.norm(grads), grads)
         return params
 
     args = mlp([8] * 4), regression(8)
@@ -497,6 +545,28 @@ def test_rows_that_interact_are_refused(loss_fn, op):
     file, line = error.value.where.partition(",")[0].rsplit(":", 1)
     with open(file) as source:
         assert source.readlines()[int(line) - 1].endswith("# interacts\n")
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_in_a_single_micro_batch_rows_may_interact(rows):
+    def loss_fn(params, batch):
+        return batch_norm(params, batch) + balance(params, batch)
+
+    plan = check_plain(
+        loss_fn, mlp([8] * 4), regression(rows), mesh=jp.make_mesh(pipe=2), microbatches=1
+    )
+    assert all(rank.chunks[0].weights for rank in plan.ranks)
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.checkpoint])
+def test_marks_in_a_scan_outlast_autocast(around):
+    def loss_fn(w, x):
+        layer = around(lambda x, _: (jnp.tanh(jp.boundary(x) @ w), None))
+        return lax.scan(layer, x, length=4)[0].mean()
+
+    fn = jax.grad(jp.autocast(loss_fn, "bfloat16"))
+    args = normal(0, 8, 8, scale=0.3), normal(1, 8, 8)
+    check(fn, jp.make_mesh(pipe=4), *args, microbatches=2, rtol=3e-2)
 
 
 def test_a_scan_over_steps_is_refused():

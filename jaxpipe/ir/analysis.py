@@ -12,6 +12,7 @@ import numpy as np
 from jaxpipe.ir import compat
 from jaxpipe.ir.ops import Collective, Cond, Constant, CustomDerivative, Iteration, ShardMap, While
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.traits import Trait
 
 Visitor = Callable[[Op, bool, bool], bool]
 
@@ -151,7 +152,7 @@ def only_sums(body: Program, start: Value, end: Value) -> bool:
     value = start
     while value not in body.outputs and len(readers := body.consumers[value]) == 1:
         [op] = readers
-        adds = op.name in ("add", "add_any") or (op.name == "scatter-add" and op.inputs[0] is value)
+        adds = op.has(Trait.ADDS) or (op.name == "scatter-add" and op.inputs[0] is value)
         if not adds or op.inputs.count(value) > 1 or op.outputs[0].shape != value.shape:
             return False
         value = op.outputs[0]

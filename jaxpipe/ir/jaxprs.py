@@ -167,7 +167,9 @@ class _Importer:
             jaxpr = jax.make_jaxpr(expanded)(*(value.struct for value in args))
             return replace(self, call_site=tag.source).inline(jaxpr, args, tag, ops)
         if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
-            return self.inline(_unbatch_while(params, args), args, tag, ops)
+            results = self.inline(_unbatch_while(params, args), args, tag, ops)
+            ops[-1] = ops[-1].specialized(While, is_vmapped=True)
+            return results
 
         try:
             outputs = tuple(self.value(var.aval) for var in eqn.outvars)

@@ -148,9 +148,14 @@ class Scan(Iteration):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class While(Iteration):
-    """`lax.while_loop`. Its bodies are the test and the step."""
+    """`lax.while_loop`. Its bodies are the test and the step.
+
+    Attributes:
+      is_vmapped: Whether it runs while any row does, and leaves a row that has finished as it is.
+    """
 
     name: str = "while"
+    is_vmapped: bool = False
 
     @property
     def test(self) -> Program:

@@ -20,6 +20,9 @@ class Trait(enum.Flag):
     TRANSCENDENTAL = enum.auto()
     """XLA would rather store its result than compute it again for each of several readers."""
 
+    ADDS = enum.auto()
+    """Adds its two operands. JAX adds cotangents with a primitive of their own."""
+
     VIEW = enum.auto()
     """Gives its operand another shape, which XLA folds into whatever reads it."""
 
@@ -83,10 +86,11 @@ _HARMLESS_ROWS = (
     # Elementwise ops.
     (
         _ARITHMETIC,
-        """abs add add_any and ceil clamp convert_element_type cos eq erfc exp2 expm1 floor fma
+        """abs and ceil clamp convert_element_type cos eq erfc exp2 expm1 floor fma
         fmuladd ge gt integer_pow is_finite le log1p lt max min mul ne neg not one_minus_square or
         rem round select_n sign sin square sub xor""",
     ),
+    (_ARITHMETIC | _T.ADDS, "add add_any"),
     (_ARITHMETIC | _T.TRANSCENDENTAL, "div erf exp log logistic pow rsqrt sqrt tanh"),
     (
         _T.ELEMENTWISE,

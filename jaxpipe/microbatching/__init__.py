@@ -20,8 +20,8 @@ from jaxpipe.ir.rewrite import Builder, descendants, prune, rewrite
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.batch import Batch, product_flops
-from jaxpipe.microbatching.bodies import without_late_parts
-from jaxpipe.microbatching.kinds import Cause, Sorting
+from jaxpipe.microbatching.bodies import with_constant_carries, without_late_parts
+from jaxpipe.microbatching.kinds import Cause, OneBatch, Sorting
 from jaxpipe.microbatching.lookups import OwnRows
 from jaxpipe.microbatching.loop import Whole, with_loop
 from jaxpipe.microbatching.splits import Rows, Splitter, rule_of
@@ -30,6 +30,13 @@ __all__ = ["Batch", "microbatch"]
 
 _LARGE = 2**20
 """Bytes. Holding this much, and more than the batch itself, for all rows at once gets a warning."""
+
+
+class _Refusal(Exception):
+    """Why one way to lay the rows out fails, at `op`. It could split `progress` operations."""
+
+    def __init__(self, problem: str, op: Op | None, progress: float = 0.0) -> None:
+        self.problem, self.op, self.progress = problem, op, progress
 
 
 def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
@@ -44,16 +51,17 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
     for rows in batch.options():
         try:
             program, inputs, wholes = _with_loops(batch, rows)
-        except JaxpipeError as error:
+        except _Refusal as error:
             refusals.append(error)
             continue
         _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
         return prune(_without_helpers(program)), inputs
-    raise refusals[0]
+    furthest = max(refusals, key=lambda error: error.progress)
+    raise _explained(batch, furthest)
 
 
 def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Whole]]:
-    program, sorting = _sorted(batch, batch.program, rows)
+    program, sorting = _sorted(batch, with_constant_carries(batch.program), rows)
     inputs = [v for v in program.inputs if v in sorting.rows and v not in batch.state]
     wholes: list[Whole] = []
     while sorting.looped:
@@ -75,13 +83,15 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
         splitter = Splitter(batch.count, batch.target.sizes, OwnRows(program))
         found = batch.follow(program, splitter, rows)
         for weights in batch.weights(program, found):
-            if (sorting := Sorting(program, found, splitter, weights)).looped:
+            sort = Sorting if batch.count > 1 else OneBatch
+            if (sorting := sort(program, found, splitter, weights)).looped:
                 break
         for op in program.walk():
             cause = sorting.late.get(op, Cause())
             is_gradient = op in sorting.backward and not op.tag.rematerialized
             if cause.reader and (op.holds(Trait.PRODUCT) or (is_gradient and op.outputs)):
-                raise _interaction(batch, cause)
+                done = sum(product_flops(x) for x in sorting.looped if not x.bodies)
+                raise _Refusal(_interaction(cause), cause.reducer or cause.reader, done)
         if (parted := without_late_parts(program, sorting)) is None:
             return program, sorting
         program = prune(parted, marks=True)
@@ -91,19 +101,17 @@ def _has_rows(op: Op, sorting: Sorting) -> bool:
     return any(value in sorting.rows for value in (*op.inputs, *op.outputs))
 
 
-def _interaction(batch: Batch, cause: Cause) -> JaxpipeError:
-    """The error for a model that needs more than one micro-batch's rows at a time."""
+def _interaction(cause: Cause) -> str:
+    """How the model needs more than one micro-batch's rows at a time."""
     reducer, reader = cause
     assert reader is not None
     if reducer and reader.bodies:
-        problem = f"{reducer.name} combines all rows, and the {reader.name} around it needs that."
-    elif reducer:
-        problem = f"{reducer.name} combines all rows, and its result goes back into each row."
-    elif reader.bodies or reader.effect or rule_of(reader):
-        problem = f"{reader.name} needs all rows at once."
-    else:
-        problem = f"{reader.name} has no sharding rule, which register_rule can give it."
-    return _refusal(batch, problem, reducer or reader)
+        return f"{reducer.name} combines all rows, and the {reader.name} around it needs that."
+    if reducer:
+        return f"{reducer.name} combines all rows, and its result goes back into each row."
+    if reader.bodies or reader.effect or rule_of(reader):
+        return f"{reader.name} needs all rows at once."
+    return f"{reader.name} has no sharding rule, which register_rule can give it."
 
 
 def _refuse_idle_loops(batch: Batch, program: Program) -> None:
@@ -124,19 +132,19 @@ def _refuse_idle_loops(batch: Batch, program: Program) -> None:
     if not loops or sum(outside.values()) > sum(map(product_flops, loops)):
         op = max(outside, key=outside.__getitem__, default=None)
         problem = f"This {op.name} can't take" if op else "Nothing in the step takes"
-        raise _refusal(batch, f"{problem} some of those rows at a time.", op)
+        raise _Refusal(f"{problem} some of those rows at a time.", op)
 
 
-def _refusal(batch: Batch, problem: str, op: Op | None) -> JaxpipeError:
+def _explained(batch: Batch, refusal: _Refusal) -> JaxpipeError:
     guess = "" if batch.given else " If that isn't the batch, name the batch in split_argnums."
     return JaxpipeError(
         f"microbatches={batch.count} can't give the whole batch's result, since the rows of "
-        f"{batch.name} interact. {problem}{guess}\n"
+        f"{batch.name} interact. {refusal.problem}{guess}\n"
         "To define the loss on each micro-batch by itself, leave microbatches out of parallelize, "
         "and take the gradient with\n"
         f"  jp.value_and_grad(loss_fn, microbatches={batch.count})(params, batch)\n"
         "or evaluate with jp.microbatched.",
-        where=op.tag.where if op else "",
+        where=refusal.op.tag.where if refusal.op else "",
     )
 
 

@@ -31,6 +31,32 @@ def rebuilt(op: Op, bodies: Sequence[Program], operands: Ends, results: Ends) ->
     return op.with_bodies(*bodies, **changes)
 
 
+def with_constant_carries(program: Program) -> Program:
+    """`program`, whose scans take as a constant any carry that they only pass on.
+
+    The transpose of a running sum is such a carry. It would seem to tie each step to the last.
+    """
+
+    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
+        if not op.bodies:
+            return None
+        op = op.with_bodies(*map(with_constant_carries, op.bodies))
+        if not isinstance(op, Scan):
+            return builder.add(op)
+        body, barriers = op.body, op.body.find(Barrier)
+        behind = {y: x for each in barriers for x, y in zip(each.inputs, each.outputs, strict=True)}
+        ends = zip(op.parts(body.inputs).carries, body.outputs, strict=False)
+        kept = [i for i, (start, end) in enumerate(ends) if behind.get(end, end) is start]
+        order = sorted(range(len(op.inputs)), key=lambda i: i - op.consts not in kept)
+        made = [i not in kept for i in range(len(op.outputs))]
+        body = Program(tuple(body.inputs[i] for i in order), body.ops, select(body.outputs, made))
+        operands = [(-1 if i - op.consts in kept else i, op.inputs[i]) for i in order]
+        builder.add(rebuilt(op, [body], operands, select(list(enumerate(op.outputs)), made)))
+        return [op.inputs[op.consts + i] if i in kept else y for i, y in enumerate(op.outputs)]
+
+    return rewrite(program, rule)
+
+
 def free_part(op: Op, sorting: Sorting) -> Op | None:
     """What is left of `op` if only its free results are computed."""
     if op not in sorting.looped:

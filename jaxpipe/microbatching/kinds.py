@@ -9,6 +9,7 @@ from jaxpipe.ir.analysis import literal
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Collective, Cond, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import descendants
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.splits import Rows, Split, Splitter, rule_of
@@ -55,8 +56,8 @@ class Sorting:
     """The kind of each value, and the place of each op. An op is free unless it is named here.
 
     Attributes:
-      looped: The ops that run on each micro-batch. The bodies of one that is `entered` are sorted
-        too, and may hold late ops if it is a scan.
+      looped: The ops that run on each micro-batch.
+      entered: The looped and the free ops whose bodies are sorted too. A scan's may hold late ops.
       late: The ops that wait for the loop, with the cause.
       splits: How to run an op on a micro-batch, for the looped and the free ops that have rows.
       terms: For a looped op that is linear in sums, the positions of the operands that are terms.
@@ -181,15 +182,20 @@ class Sorting:
     def _control(self, op: Op, way: str | None, is_nested: bool) -> None:
         """Sorts a scan, a while loop, a cond, a call or a `shard_map`, and the ops in its bodies."""
         inside = [value for inner in op.walk() for value in (*inner.inputs, *inner.outputs)]
+        # A recurrence over the batch alone, such as a discounted return, may be needed whole.
+        carries = op.parts(op.body.inputs).carries if isinstance(op, Iteration) else ()
         are_data = all(self.kinds[value] is Kind.DATA for value in op.inputs)
+        is_recurrence = are_data and any(value in self.rows for value in carries)
         has_rows = any(value in self.rows for value in inside)
-        if has_rows and not (are_data and self._weights.isdisjoint(inside)):
+        if has_rows and not (is_recurrence and self._weights.isdisjoint(inside)):
             ends = self._sort_bodies(op, way)
             ops = [inner for body in op.bodies for inner in body.ops]
             values = (value for sources in ends for value in sources)
             is_looped = not self.looped.isdisjoint(ops) or Kind.ROWS in map(self.kinds.get, values)
             if is_looped:
                 return self._enter(op, ends)
+            if all(map(self.is_free, op.inputs)) and not op.effect:
+                self.entered.add(op)
         if all(map(self.is_free, op.inputs)) and not (op.effect and is_nested):
             return self._free(op)
         return self._wait(op)
@@ -225,7 +231,9 @@ class Sorting:
     def _enter(self, op: Op, ends: Sequence[Sequence[Value]]) -> None:
         """Puts `op`, of which something runs on each micro-batch, into the loop if it can be."""
         decides = op.inputs[:1] if isinstance(op, Cond) else ()
-        decides = op.test.outputs if isinstance(op, While) else decides
+        if isinstance(op, While):
+            stops_alone = op.is_vmapped and self.kinds[op.test.outputs[0]] is Kind.MAX
+            decides = () if stops_alone else op.test.outputs
         for value, sources in zip(op.outputs, ends, strict=True):
             kind = reduce(Kind.joined, (self._leaving(source, value) for source in sources))
             self._pass(op, sources, value, kind)
@@ -281,3 +289,29 @@ class Sorting:
             self._causes[v] for v in values if self.kinds[v] > Kind.ROWS and v in self._causes
         ]
         return min(filter(any, causes), key=lambda cause: cause.reader is None, default=Cause())
+
+
+class OneBatch(Sorting):
+    """The sorting for a single micro-batch, which has all rows, so that none can interact.
+
+    The model's ops run as they are, and each result is a sum of one term.
+    """
+
+    def _sort(self, program: Program, around: str | None) -> None:
+        self.backward = {op for op in program.ops if direction(op.tag.scope) == "backward"}
+        gradients = descendants(program.ops, (v for op in self.backward for v in op.outputs))
+        batch = {
+            v: self.rows[v] for v in program.inputs if v in self.rows and v not in self._weights
+        }
+        for op in program.ops:
+            kinds = [self.kinds[value] for value in op.inputs]
+            follows = not (direction(op.tag.scope) or gradients.isdisjoint(op.inputs))
+            is_free = all(kind.is_free for kind in kinds)
+            if is_free and (op.effect or follows or batch.keys().isdisjoint(op.inputs)):
+                self._free(op)
+            elif Kind.LATE in kinds or follows or (op.effect and not op.bodies):
+                self._wait(op)
+            else:
+                self.looped.add(op)
+                self.splits[op] = Split(tuple(map(batch.get, op.inputs)), (None,) * len(op.outputs))
+                self.kinds.update(dict.fromkeys(op.outputs, Kind.SUM))

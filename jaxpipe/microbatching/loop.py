@@ -58,7 +58,7 @@ class _LoopScope(Scope):
         """What the body gives to the accumulator of `value`, and how that combines."""
         kind, tag = self.sorting.kinds[value], self.program.producers[value].tag
         if kind.is_term:
-            return self.parts[value, None], Reduction[kind.name]
+            return self.parts[value, None], Reduction.LAST if value.is_key else Reduction[kind.name]
         rows = self.sorting.rows[value]
         part = self.part(value, rows, tag)
         if not self._is_one_block(value, rows):
@@ -68,7 +68,7 @@ class _LoopScope(Scope):
     def finished(self, value: Value, accumulator: Any) -> list[Any]:
         """`value` itself, from its accumulator."""
         if self.sorting.kinds[value].is_term:
-            return [accumulator.astype(value.dtype)]
+            return [accumulator if value.is_key else accumulator.astype(value.dtype)]
         rows = self.sorting.rows[value]
         if not self._is_one_block(value, rows):
             accumulator = jnp.moveaxis(accumulator, 0, rows.dim + 1)

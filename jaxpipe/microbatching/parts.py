@@ -85,7 +85,7 @@ class Scope:
         if not is_whole_elsewhere and (free := free_part(op, sorting)):
             copies = self.builder.copy(free, list(map(self.whole, free.inputs)))
             self.wholes.update(zip(free.outputs, copies, strict=True))
-        if isinstance(op, Barrier):
+        if isinstance(op, Barrier) and op not in sorting.splits:
             self._barrier(op)
         elif op in sorting.entered:
             self._control(op)
@@ -224,7 +224,7 @@ class Scope:
         for each in body.ops:
             inner.add(each)
         if isinstance(op, While) and body is op.test:
-            outputs = list(map(inner.whole, body.outputs))
+            outputs = [inner.form(body.outputs[0], Kind.MAX, None, op.tag)]
         else:
             outputs = [
                 inner.form(

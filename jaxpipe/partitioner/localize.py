@@ -22,6 +22,7 @@ from jaxpipe.ir.ops import (
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.linearity import exact_groups
 from jaxpipe.partitioner.manual import ManualCall, manual_layouts
 from jaxpipe.partitioner.scope import Context, Scope
@@ -338,7 +339,7 @@ def _summed(inner: Scope, start: Value, end: Value, layout: Layout) -> Layout:
     Otherwise it is `layout` itself.
     """
     body, value, axes = inner.program, start, set[str]()
-    while len(readers := body.consumers[value]) == 1 and readers[0].name in ("add", "add_any"):
+    while len(readers := body.consumers[value]) == 1 and readers[0].has(Trait.ADDS):
         axes.update(axis for term in readers[0].inputs for axis in inner.layout(term).partial)
         value = readers[0].outputs[0]
     return layout if readers or value is not end else layout.with_partial(axes - {*layout.sharded})

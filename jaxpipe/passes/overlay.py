@@ -22,6 +22,7 @@ from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, substitute
+from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.sharding.ops import ByRank, Guarded, ToRanks
 from jaxpipe.target.target import Target
@@ -146,7 +147,7 @@ def _only_added(program: Program, loop: Loop) -> Iterator[tuple[Op, tuple[Value,
     ]
     for first, second in itertools.combinations(sums, 2):
         readers = {*program.consumers[first], *program.consumers[second]}
-        if len(readers) == 1 and (op := readers.pop()).name == "add":
+        if len(readers) == 1 and (op := readers.pop()).has(Trait.ADDS):
             forms = {(value.type, value.layout) for value in (first, second, *op.outputs)}
             if len(forms) == 1 and set(op.inputs) == {first, second}:
                 yield op, (second, first)

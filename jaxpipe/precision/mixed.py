@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.evaluate import evaluate
-from jaxpipe.ir.ops import Constant
+from jaxpipe.ir.ops import Constant, Mark, Scan
 from jaxpipe.ir.program import Program, Value
-from jaxpipe.ir.rewrite import substitute
+from jaxpipe.ir.rewrite import Builder, descendants, free_values, substitute
 from jaxpipe.precision.casts import place_casts
 from jaxpipe.precision.kinds import input_kind
 from jaxpipe.precision.policy import Policy
@@ -74,7 +74,7 @@ def autocast(
         program, arrays = _lift_arguments(read(jax.make_jaxpr(traced)()), leaves)
         kinds = [input_kind(value) for value in program.inputs]
         program = place_casts(retype_inside(program, kinds, policy), policy.dtype)
-        results = iter(evaluate(program, *arrays))
+        results = iter(evaluate(_with_anchored_marks(program, program.inputs), *arrays))
         outputs, structure = returned
         return structure.unflatten(next(results) if _is_array(x) else x for x in outputs)
 
@@ -102,3 +102,24 @@ def _lift_arguments(program: Program, leaves: Sequence[Any]) -> tuple[Program, l
     outputs = tuple(same.get(value, value) for value in program.outputs)
     lifted = Program(tuple(value for value, _ in inputs.values()), tuple(ops), outputs)
     return lifted, [array for _, array in inputs.values()]
+
+
+def _with_anchored_marks(program: Program, varying: Sequence[Value]) -> Program:
+    """`program`, in which each mark passes on a value that comes from the inputs `varying`.
+
+    Imported marks have no operands. Differentiating a scan or a checkpoint would drop such a one.
+    """
+    builder, new, live = Builder(), dict[Value, Value](), list(varying)
+    varies = descendants(program.ops, varying)
+    for i, op in enumerate(program.ops):
+        if isinstance(op, Mark):
+            later = {*free_values(program.ops[i:]), *program.outputs}
+            for value in [value for value in live if value in later][-1:]:
+                op = op.rewired([value], [value.fresh()], op.tag)
+            builder.add(substitute(op, new))
+            new.update(zip(op.inputs, op.outputs, strict=True))
+            continue
+        if isinstance(op, Scan):
+            op = op.with_bodies(_with_anchored_marks(op.body, op.parts(op.body.inputs).carries))
+        live += filter(varies.__contains__, builder.add(substitute(op, new)))
+    return builder.program(program.inputs, [new.get(value, value) for value in program.outputs])

@@ -45,7 +45,7 @@ from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks, unroll_outer_scans
 from jaxpipe.passes.cut.prices import Prices
 from jaxpipe.passes.cut.tails import lift_tail
-from jaxpipe.passes.cut.twins import reading_forward_twins, with_shared_weights
+from jaxpipe.passes.cut.twins import with_plain_routes, with_shared_weights
 
 _Chooser = Callable[[Loop, Collection[Value]], tuple[Graph, Choice]]
 
@@ -183,7 +183,7 @@ def _cut_plain(
     follower = Follower(body, shared, weights, len(choice.placement) - 1)
     cut = loop.with_bodies(follower.tagged(), placement=choice.placement, spans=choice.spans)
     cut, rest = lift_tail(cut)
-    body = reading_forward_twins(_tag_the_rest(cut, trained), follower.twins)
+    body = with_plain_routes(_tag_the_rest(cut, trained), follower.twins)
 
     builder, first = Builder(), cut.first_gradient
     sums = builder.add(cut.with_bodies(with_barriers_joined(prune(body))))[first:]

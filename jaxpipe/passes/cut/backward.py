@@ -16,7 +16,8 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Scan
 from jaxpipe.ir.program import Checkpoint, Op, Program, Role, Value
 from jaxpipe.ir.reductions import Reduction
-from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.rewrite import descendants, prune
+from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.layers import layers_taken
 from jaxpipe.passes.cut.tails import find_tail
@@ -48,11 +49,11 @@ def forward_pass(loop: Loop) -> Loop:
     ops = [op for op in body.ops if op.tag.role is not Role.BACKWARD]
     made = {value for op in ops for value in op.outputs}
     roots = [value for value in body.outputs if value in made]
+    weights = _forms_of_weights(body, loop.shared_inputs)
     for op in ops:
-        reads_weight = any(value in same and is_weight(value) for value in op.inputs)
         if isinstance(op, Scan) and op.carries:
             roots += op.outputs[: op.carries]
-        elif (op.is_expensive or (reads_weight and _is_stored(op, same, body))) and op.outputs:
+        elif (op.is_expensive or not weights.isdisjoint(op.inputs)) and op.outputs:
             roots += [op.outputs[0]] * (op.outputs[0] not in same)
     forward = prune(Program(body.inputs, tuple(ops), tuple(roots)), marks=True)
     outputs = [v for v in dict.fromkeys(roots) if v in body.outputs or not forward.consumers[v]]
@@ -77,14 +78,10 @@ def forward_pass(loop: Loop) -> Loop:
     )
 
 
-def _is_stored(op: Op, same: Collection[Value], body: Program) -> bool:
-    """Whether `op` reads an array that is made from an input, and not only from constants."""
-    pending = [value for value in op.inputs if value in same and value.ndim]
-    while pending:
-        if (source := body.producers.get(pending.pop())) is None:
-            return True
-        pending += [value for value in source.inputs if value.ndim]
-    return False
+def _forms_of_weights(body: Program, shared: Sequence[Value]) -> set[Value]:
+    """The weights, and the arrays that are made from them alone. A table of constants isn't one."""
+    found = descendants(body.ops, filter(is_weight, shared)) & invariant(body.ops, shared)
+    return {value for value in found if value.ndim}
 
 
 def mirrored_steps(
@@ -127,7 +124,7 @@ class Follower:
         self._same = invariant(body.ops, shared)
         gradients = body.outputs[len(body.outputs) - len(weights) :]
         self.tail = find_tail(body, gradients, self._same)
-        self._present = self._where_read()
+        self._present = self._where_read(_forms_of_weights(body, shared))
         self._wanted = self._where_updated(dict(zip(gradients, weights, strict=True)))
         self._floating = set(body.inputs)
         self._limits: dict[Value, int] = {}
@@ -149,7 +146,7 @@ class Follower:
             self._chunks[op] = max(self._reader_chunks(op), default=self._chunks[op])
         return self._body.with_ops([op.tagged(chunk=self._chunks.get(op)) for op in self._body.ops])
 
-    def _where_read(self) -> dict[Value, Chunks]:
+    def _where_read(self, weights: Collection[Value]) -> dict[Value, Chunks]:
         """The chunks in which the forward pass has each activation, and each form of a weight."""
         found: dict[Value, set[int]] = defaultdict(set)
         for op in reversed(self._body.ops):
@@ -161,12 +158,13 @@ class Follower:
             for value in op.inputs:
                 is_form = value in self._same and not own
                 found[value] |= set().union(*map(found.__getitem__, op.outputs)) if is_form else own
-        producers = self._body.producers
+        # Each layer may compute the same table, which then has one twin for all.
+        for value, twin in self.twins.items():
+            found[twin] |= found.pop(value, set())
         return {
             value: frozenset(chunks)
             for value, chunks in found.items()
-            if chunks
-            and (producers.get(value) in self._chunks or (value in self._same and is_weight(value)))
+            if chunks and (self._body.producers.get(value) in self._chunks or value in weights)
         }
 
     def _where_updated(self, weights: Mapping[Value, Sequence[Value]]) -> dict[Value, Chunks]:
@@ -174,7 +172,9 @@ class Follower:
         layers: dict[tuple[tuple[int, ...], int], Chunks] = defaultdict(frozenset)
         for op in self._body.ops:
             for value, i in layers_taken(op).items():
-                layers[op.inputs[0].shape, i] |= self._present.get(value, Chunks())
+                layers[op.inputs[0].shape, i] |= self._present.get(
+                    self.twins.get(value, value), Chunks()
+                )
         found = {
             value: Chunks().union(*(self._present.get(weight, ()) for weight in own))
             for value, own in weights.items()
@@ -239,7 +239,8 @@ class Follower:
         self._limits.update((value, chunk) for value in op.outputs if value not in self.twins)
         if op.tag.rematerialized:
             self._present.update(dict.fromkeys(op.outputs, Chunks([chunk])))
-        return bool(places) or op in self.tail or op.name in ("add", "add_any")
+        narrows = op.name == "convert_element_type" and op.outputs[0].nbytes < op.inputs[0].nbytes
+        return bool(places) or op in self.tail or narrows or op.has(Trait.ADDS)
 
     def _places(self, values: Sequence[Value]) -> Chunks:
         """The chunks that have all of `values`, or as many of them as one can. Large ones go first."""

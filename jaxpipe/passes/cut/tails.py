@@ -25,8 +25,6 @@ from jaxpipe.ir.widen import widen
 from jaxpipe.passes.cut.layers import Piece, pieces_on_ranks
 from jaxpipe.sharding.rules import rule_for
 
-_SUMS = ("add", "add_any")
-
 
 def find_tail(body: Program, gradients: Sequence[Value], same: Collection[Value]) -> dict[Op, None]:
     """The ops, in order, that are linear, shrink nothing, and lead only to the outputs `gradients`."""
@@ -75,7 +73,7 @@ def lift_tail(loop: Loop) -> tuple[Loop, Program]:
     for op in find_tail(body, body.outputs[first:], same):
         chunks = {_chunk(body, value) for value in op.inputs if value not in same}
         is_view = op.has(Trait.VIEW) and op.outputs[0].size == op.inputs[0].size
-        stays = is_view or isinstance(op, Constraint) or op.name in _SUMS
+        stays = is_view or isinstance(op, Constraint) or op.has(Trait.ADDS)
         if not stays or len(chunks) > 1 or not after.isdisjoint(op.inputs):
             lifted.append(op)
             after.update(op.outputs)
@@ -123,7 +121,11 @@ def _terms(body: Program, value: Value, sums: Collection[Op]) -> list[Value]:
 
 def _summed_by_chunk(body: Program, tail: Collection[Op]) -> Program:
     """`body`, in which each chunk adds up its own terms of a gradient, for one accumulator."""
-    sums, olds, new = {op for op in tail if op.name in _SUMS}, iter(body.ops), dict[Value, Value]()
+    sums, olds, new = (
+        {op for op in tail if op.has(Trait.ADDS)},
+        iter(body.ops),
+        dict[Value, Value](),
+    )
 
     def total(builder: Builder, values: Sequence[Value], tag: Tag) -> Value:
         return builder.call(lambda *xs: [reduce(lax.add, xs)], values, tag)[0]
@@ -151,7 +153,7 @@ def _joining_stacks(
 ) -> Program:
     """`program`, in which the ranks' layers of a stack's gradient are joined where they lie."""
     chunk_of, olds = dict(chunks), iter(program.ops)
-    sums = {op for op in program.ops if op.name in _SUMS}
+    sums = {op for op in program.ops if op.has(Trait.ADDS)}
     new: dict[Value, Value] = {}
     stored: dict[Value, Value] = {}
 

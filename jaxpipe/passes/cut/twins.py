@@ -7,7 +7,7 @@ from dataclasses import replace
 from jaxpipe.ir.analysis import signature
 from jaxpipe.ir.invariants import invariant, movable, without_barriers_on_weights
 from jaxpipe.ir.ops import Barrier, Scan
-from jaxpipe.ir.program import Op, Program, Role, Value
+from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, rewrite
 
 
@@ -71,17 +71,25 @@ def with_shared_weights(
     return prune(rewrite(body, rule), marks=True)
 
 
-def reading_forward_twins(body: Program, twins: Mapping[Value, Value]) -> Program:
-    """`body`, in which no backward op waits for an earlier chunk to repeat its forward pass.
+def with_plain_routes(body: Program, twins: Mapping[Value, Value]) -> Program:
+    """`body`, in which forward jobs send only to later chunks, and backward ones to earlier ones.
 
-    A cut inside a checkpoint makes it two. The second starts from what the first handed off.
+    A cut inside a checkpoint makes it two, of which the second starts from the first's hand-off and
+    not from its repetition. A residual that an earlier chunk needs goes with the cotangents.
     """
+    builder, relayed = Builder(), dict[Value, Value]()
 
-    def source(value: Value, reader: Op) -> Value:
+    def source(value: Value, reader: Tag) -> Value:
         op = body.producers.get(value)
-        if op is None or op.tag.role is not Role.BACKWARD or op.tag.chunk is None:
+        if op is None or op.tag.chunk is None or reader.chunk is None:
             return value
-        return twins[value] if op.tag.chunk < (reader.tag.chunk or 0) else value
+        if op.tag.role is Role.BACKWARD:
+            return twins[value] if op.tag.chunk < reader.chunk else value
+        if op.tag.chunk > reader.chunk and value not in relayed:
+            tag = replace(op.tag, role=Role.BACKWARD)
+            [relayed[value]] = builder.add(Barrier.on([value], tag))
+        return relayed[value] if op.tag.chunk > reader.chunk else value
 
-    ops = [replace(op, inputs=tuple(source(v, op) for v in op.inputs)) for op in body.ops]
-    return body.with_ops(ops)
+    for op in body.ops:
+        builder.add(op.rewired([source(value, op.tag) for value in op.inputs], op.outputs, op.tag))
+    return body.with_ops(builder.ops)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax import ad_checkpoint
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Remat
@@ -118,10 +119,10 @@ def _is_saved(op: Op, remat: Remat) -> bool:
         return False
     types = [jax.core.ShapedArray(*value.type, value.weak) for value in op.inputs]
     answer: Any = remat(op.primitive, *types, **op.params)
-    if isinstance(answer, jax.ad_checkpoint.Offloadable):
+    if isinstance(answer, ad_checkpoint.Offloadable):
         raise JaxpipeError(
             f"remat would offload the result of {op.name}, which a pipeline's stash can't do. Use "
             "a policy that saves it or recomputes it.",
             where=op.tag.where,
         )
-    return answer is not jax.ad_checkpoint.Recompute and bool(answer)
+    return answer is not ad_checkpoint.Recompute and bool(answer)

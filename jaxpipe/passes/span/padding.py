@@ -106,7 +106,7 @@ def pad_chunks(program: Program, loop: Loop, chunks: Collection[int], padding: P
         if op is not loop:
             # A tied weight's gradients are added before they are cut back, so that the two can
             # share an accumulator.
-            outer.add(op, pads=op.name == "add" and all(map(outer.made.__contains__, op.inputs)))
+            outer.add(op, pads=op.has(Trait.ADDS) and all(map(outer.made.__contains__, op.inputs)))
             continue
         shared = dict(zip(loop.shared_inputs, loop.shared_operands, strict=True))
         shared |= {new: outer.padded(shared[old], op.tag) for old, new in weights.items()}

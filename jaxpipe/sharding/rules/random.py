@@ -53,7 +53,9 @@ def _local_draw(shard: Shard, keys: Any) -> Sequence[Any]:
     ]
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     words = tuple(lax.expand_dims(word, drawn) for word in words)
-    first, second = threefry2x32_p.bind(*words, *flat_position(coordinates, y.shape[keys.ndim :]))
+    high, low = flat_position(coordinates, y.shape[keys.ndim :])
+    # Under `vmap`, the hash needs both words batched.
+    first, second = threefry2x32_p.bind(*words, high | (low & 0), low)
     if y.is_key:
         data = jnp.stack([first, second], axis=-1)
         return [jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))]
