@@ -153,7 +153,8 @@ def only_sums(body: Program, start: Value, end: Value) -> bool:
     while value not in body.outputs and len(readers := body.consumers[value]) == 1:
         [op] = readers
         adds = op.has(Trait.ADDS) or (op.name == "scatter-add" and op.inputs[0] is value)
-        if not adds or op.inputs.count(value) > 1 or op.outputs[0].shape != value.shape:
+        adds |= op.name == "convert_element_type"  # From a weak type, as of the start `0.0`.
+        if not adds or op.inputs.count(value) > 1 or op.outputs[0].type != value.type:
             return False
         value = op.outputs[0]
     return value is end and body.outputs.count(end) == 1 and not body.consumers[end]
