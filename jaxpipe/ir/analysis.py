@@ -148,7 +148,7 @@ def literal(program: Program, value: Value) -> np.ndarray | None:
 
 
 def only_sums(body: Program, start: Value, end: Value) -> bool:
-    """Whether a scan's body only adds terms to the carry that enters as `start` and leaves as `end`."""
+    """Whether a scan's body only adds to the carry that enters as `start` and leaves as `end`."""
     value = start
     while value not in body.outputs and len(readers := body.consumers[value]) == 1:
         [op] = readers

@@ -116,19 +116,16 @@ def _interaction(cause: Cause) -> str:
 
 def _refuse_idle_loops(batch: Batch, program: Program) -> None:
     """Refuses a step whose model would mostly run outside the loops, on the whole batch."""
-    loops = program.find(PlainLoop)
+    loops, of_batch = program.find(PlainLoop), descendants(program.ops, batch.inputs)
     trains = any(loop.trained for loop in loops)
-    of_batch = descendants(program.ops, batch.inputs)
-    outside = {
-        op: product_flops(op)
-        for op in program.ops
-        if op.is_expensive and not isinstance(op, Loop) and not of_batch.isdisjoint(op.inputs)
-        if op.bodies or direction(op.tag.scope) or not trains
-    }
-    if trains:  # An optimizer's products can be in a scan or a cond too.
-        outside = {
-            op: n for op, n in outside.items() if any(direction(x.tag.scope) for x in op.walk())
-        }
+
+    def is_models(op: Op) -> bool:
+        """An optimizer may have products too, but they aren't differentiated."""
+        is_differentiated = any(direction(inner.tag.scope) for inner in op.walk())
+        return not of_batch.isdisjoint(op.inputs) and (is_differentiated or not trains)
+
+    heavy = (op for op in program.ops if op.is_expensive and not isinstance(op, Loop))
+    outside = {op: product_flops(op) for op in heavy if is_models(op)}
     if not loops or sum(outside.values()) > sum(map(product_flops, loops)):
         op = max(outside, key=outside.__getitem__, default=None)
         problem = f"This {op.name} can't take" if op else "Nothing in the step takes"

@@ -155,7 +155,7 @@ class Batch:
         ]
 
     def _likeliest_argument(self) -> Collection[int]:
-        """An argument that isn't state and enters the model at its start. Weights tend to be first."""
+        """One that enters the model at its start, and isn't state. Weights tend to come first."""
         arguments: dict[int, list[Value]] = {}
         for value in self._arrays:
             arguments.setdefault(self._leaves[value].argument, []).append(value)

@@ -11,11 +11,11 @@ from jaxpipe.ir.rewrite import Builder, free_values, rewrite, select, substitute
 from jaxpipe.microbatching.kinds import Kind, Sorting
 
 Ends = Sequence[tuple[int, Value]]
-"""Operands or results, each with the position of the old one that it stands for. -1 is a constant."""
+"""Operands or results, each with the position of the old one behind it. -1 is a new constant."""
 
 
 def rebuilt(op: Op, bodies: Sequence[Program], operands: Ends, results: Ends) -> Op:
-    """`op` with other bodies. `operands` are those that the bodies take, so without a cond's index."""
+    """`op` with other bodies. `operands` are those that they take, so without a cond's index."""
     inputs = [*op.inputs[: isinstance(op, Cond)], *(value for _, value in operands)]
     changes: dict[str, Any] = {"inputs": tuple(inputs), "outputs": tuple(v for _, v in results)}
     if isinstance(op, Iteration):
@@ -122,13 +122,13 @@ def _has_late_part(scan: Scan, sorting: Sorting) -> bool:
 def _in_two(scan: Scan, sorting: Sorting) -> tuple[Op, Op]:
     """A scan for the loop, and one for after it, which reads what the first one stacks for it.
 
-    A layer's statistic, such as the root of a mean square, is then a sum for each layer in the loop.
+    For a statistic such as the root of a mean square, the loop then sums each layer's squares.
     """
     body, kinds = scan.body, sorting.kinds
     late = [op for op in body.ops if op in sorting.late]
     operands, results = list(enumerate(scan.inputs)), list(enumerate(scan.outputs))
     waits = [kinds[value] is Kind.LATE for value in scan.outputs]
-    ends = Alias(select(body.outputs, waits), ())
+    ends: Op = Alias(select(body.outputs, waits), ())
     read = free_values([*late, ends])
     carries = scan.parts(body.inputs).carries
     direct = [

@@ -24,7 +24,7 @@ class _Link(NamedTuple):
 
 
 class Follower:
-    """`rows` has the rows of each value of `program`, or of a body in it, that is known to have any."""
+    """`rows` has the rows that are known so far, of the values in `program` and in its bodies."""
 
     def __init__(self, program: Program, splitter: Splitter) -> None:
         self.rows: dict[Value, Rows] = {}

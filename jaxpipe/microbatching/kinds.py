@@ -1,7 +1,7 @@
-"""Sorting a step's ops into those that don't need the loop, those in it, and those that wait for it."""
+"""Sorting a step's ops: those that need no loop, those in it, and those that wait for it."""
 
 import enum
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import reduce
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ class Sorting:
         program: Program,
         rows: Mapping[Value, Rows],
         splitter: Splitter,
-        weights: Collection[Value],
+        weights: Set[Value],
     ) -> None:
         self.rows, self.splitter, self._step, self._weights = rows, splitter, program, weights
         self.kinds = {v: Kind.WEIGHT if v in weights else Kind.DATA for v in program.inputs}
@@ -140,7 +140,7 @@ class Sorting:
         self.kinds.update(zip(op.outputs, results, strict=True))
 
     def _split(self, op: Op) -> Split | None:
-        """A split of `op` that suits the rows of its results, and of each operand that isn't free."""
+        """A split that suits the rows of the results of `op`, and of its operands from the loop."""
         arrays = *op.inputs, *op.outputs
         fixed = [i for i, value in enumerate(op.inputs) if self.kinds[value] is Kind.ROWS]
         fixed += range(len(op.inputs), len(arrays))
@@ -157,7 +157,7 @@ class Sorting:
         """Whether `op` can work on each micro-batch's terms, in place of what they combine to.
 
         In a body that saves taking the body apart. Outside one, only a gradient is worth it, whose
-        last ops `differentiate` then shares between the loop and what follows it.
+        last ops the cut pass then shares between the loop and what follows it.
         """
         is_nested = program is not self._step
         terms = {i: self.kinds[v] for i, v in enumerate(op.inputs) if self.kinds[v].is_term}
@@ -180,7 +180,7 @@ class Sorting:
         return False
 
     def _control(self, op: Op, way: str | None, is_nested: bool) -> None:
-        """Sorts a scan, a while loop, a cond, a call or a `shard_map`, and the ops in its bodies."""
+        """Sorts a scan, a while loop, a cond, a call or a `shard_map`, and the ops in it."""
         inside = [value for inner in op.walk() for value in (*inner.inputs, *inner.outputs)]
         # A recurrence over the batch alone, such as a discounted return, may be needed whole.
         carries = op.parts(op.body.inputs).carries if isinstance(op, Iteration) else ()
@@ -284,7 +284,7 @@ class Sorting:
             self._causes[value] = cause if value.ndim else Cause(cause.reducer or cause.reader)
 
     def _cause(self, values: Iterable[Value]) -> Cause:
-        """The cause of the first of `values` that is made of all rows, or else of the first term."""
+        """The cause of the first of `values` that holds all rows, or else of the first term."""
         causes = [
             self._causes[v] for v in values if self.kinds[v] > Kind.ROWS and v in self._causes
         ]

@@ -24,13 +24,14 @@ class OwnRows:
         key = indices, column, length
         if key not in self._known:
             numbers = self._column(indices, column)
-            dims = range(numbers.ndim) if numbers is not None else ()
-            self._known[key] = next((d for d in dims if _counts(numbers, d, length)), None)
+            dims = (dim for dim in range(numbers.ndim) if _counts(numbers, dim, length))
+            self._known[key] = next(dims, None)
         return self._known[key]
 
-    def _column(self, indices: Value, column: int) -> np.ndarray | None:
+    def _column(self, indices: Value, column: int) -> np.ndarray:
+        """A column of `indices`. One that isn't known is a scalar, which has no dimension."""
         value = self._source(indices)
-        while (op := self._producers.get(value)) and op.name == "convert_element_type":
+        while (op := self._producers.get(value)) and _widens(op):
             value = self._source(op.inputs[0])
         if op and op.name == "concatenate" and op.params["dimension"] == value.ndim - 1:
             columns = [(x, i) for x in op.inputs for i in range(x.shape[-1])]
@@ -38,7 +39,7 @@ class OwnRows:
         env: Env = {}
         with under_mesh(None):
             is_known = value.shape[:-1] == indices.shape[:-1] and self._compute(value, env)
-        return np.asarray(env[value])[..., column] if is_known else None
+        return np.asarray(env[value])[..., column] if is_known else np.array(0)
 
     def _compute(self, value: Value, env: Env) -> bool:
         """Adds `value` to `env`, and returns whether that was possible."""
@@ -81,9 +82,14 @@ class OwnRows:
         return passed
 
 
-def _counts(numbers: np.ndarray | None, dim: int, length: int) -> bool:
+def _widens(op: Op) -> bool:
+    return op.name == "convert_element_type" and np.can_cast(
+        op.inputs[0].dtype, op.outputs[0].dtype
+    )
+
+
+def _counts(numbers: np.ndarray, dim: int, length: int) -> bool:
     """Whether each of `numbers` lies as far into `length` as its own position does along `dim`."""
-    assert numbers is not None
     parts = math.gcd(numbers.shape[dim], length)
     own = np.arange(numbers.shape[dim]) // (numbers.shape[dim] // parts)
     found = np.moveaxis(numbers, dim, -1) // (length // parts)

@@ -18,7 +18,7 @@ from jaxpipe.microbatching.parts import INDEX, Scope, in_blocks, merged
 from jaxpipe.microbatching.splits import Rows
 
 Whole = tuple[Value, Tag]
-"""A value with rows that exists for the whole batch at once, and the tag of the op that makes it."""
+"""A value that holds all rows at once, and the tag of the op that is to blame."""
 
 
 class _LoopScope(Scope):
@@ -151,7 +151,7 @@ def _is_gradient(value: Value, program: Program, sorting: Sorting) -> bool:
 
 def _own_marks(program: Program, sorting: Sorting) -> set[Op]:
     """The marks that stand before a looped op. Any others belong to a later loop."""
-    marks, is_looped = set(), True
+    marks, is_looped = set[Op](), True
     for op in reversed(program.ops):
         if isinstance(op, Mark):
             marks.update([op] * is_looped)

@@ -111,7 +111,7 @@ class Scope:
         self.builder.add(op.rewired(inputs, [self._define(*x[1:]) for x in forms], op.tag))
 
     def _forms(self, outer: Value, inner: Value) -> list[Rows | None]:
-        """The forms in which `inner` can be had from `outer`: whole, which is None, or as a part."""
+        """The forms of `inner` that can be had from `outer`: None for the whole, and its rows."""
         sorting = self.sorting
         return [None] * sorting.is_free(inner) + [sorting.rows.get(inner)] * sorting.agree(
             outer, inner
@@ -143,7 +143,7 @@ class Scope:
         )
 
     def _traced(self, op: Op, split: Split, inputs: Sequence[Value]) -> Program:
-        """The rule's `local` function, as a program of the micro-batch's number and the operands."""
+        """The rule's `local` function, as a program of the micro-batch's number and `inputs`."""
         splitter, local = self.sorting.splitter, split.local
         assert local is not None
         shapes = list(map(splitter.part_shape, op.outputs, split.results))

@@ -3,49 +3,44 @@
 It needs the traced loops. `graph` lines their heavy ops up, `segments` finds where that line may be
 cut, and `choice` assigns the segments to chunks, by their `prices`. `ends` may first set the
 embedding and the head aside, for all ranks to share. A scan over layers that lies in several chunks
-is then cut into shorter ones, by `layers`. In a plain step's loop, the `backward` ops follow their
-forward ones, with the help of `twins`, and the gradients' `tails` are lifted out.
+is then cut into shorter ones, by `layers`, and `tags` marks each op.
+
+A plain step's loop has its backward ops already. The cut is chosen on its `forward` pass, the
+`backward` ops follow with the help of `twins`, and the gradients' `tails` are lifted out.
 
 It leaves each loop with its `placement`, and a `Result` op for each output. Ops that read only
 weights may have no chunk: they will run once, outside the loop. The other ops that `graph` left out
 are copied into each chunk that needs them.
 """
 
-import itertools
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut
 from jaxpipe.ir.dtypes import is_unknown
-from jaxpipe.ir.invariants import (
-    differentiable,
-    has_custom_gradient,
-    invariant,
-    movable,
-    worth_moving,
-)
-from jaxpipe.ir.loop import Loop, Placement, Result, Task, TracedLoop
-from jaxpipe.ir.ops import Alias, Mark, Scan
+from jaxpipe.ir.invariants import differentiable, invariant, movable
+from jaxpipe.ir.loop import Loop, Placement, TracedLoop
+from jaxpipe.ir.ops import Alias
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import Builder, descendants, prune, select, substitute, without_aliases
+from jaxpipe.ir.rewrite import Builder, prune, select, without_aliases
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.cut.backward import (
-    Follower,
-    forward_pass,
-    mirrored_steps,
-    weights_of_gradients,
-    with_barriers_joined,
-)
+from jaxpipe.passes.cut.backward import tag_backward_ops
 from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut
 from jaxpipe.passes.cut.ends import choose_with_ends
+from jaxpipe.passes.cut.forward import forward_pass, mirrored_steps, weights_of_gradients
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
-from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks, unroll_outer_scans
+from jaxpipe.passes.cut.layers import unroll_outer_scans
 from jaxpipe.passes.cut.prices import Prices
+from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
 from jaxpipe.passes.cut.tails import lift_tail
-from jaxpipe.passes.cut.twins import with_plain_routes, with_shared_weights
+from jaxpipe.passes.cut.twins import (
+    find_twins,
+    with_barriers_joined,
+    with_plain_routes,
+    with_shared_weights,
+)
 
 _Chooser = Callable[[Loop, Collection[Value]], tuple[Graph, Choice]]
 
@@ -158,10 +153,10 @@ def _cut_traced(loop: TracedLoop, choose: _Chooser, chunks: int) -> TracedLoop:
     body, shared, trained = _unrolled(loop, chunks), loop.shared_inputs, loop.trained_inputs
     active = differentiable(body.ops, trained)
     graph, choice = choose(loop.with_bodies(body), active)
-    steps = _steps(body, graph, choice)
-    body = _tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active))
+    steps = steps_of(body, graph, choice)
+    body = tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active))
     loop = loop.with_bodies(prune(body), placement=choice.placement, spans=choice.spans)
-    return loop.with_bodies(_tag_the_rest(loop, trained))
+    return loop.with_bodies(tag_the_rest(loop, trained))
 
 
 def _cut_plain(
@@ -177,13 +172,13 @@ def _cut_plain(
     active = differentiable(body.ops, trained)
     body = with_shared_weights(body, shared, active)
     graph, choice = choose(forward_pass(loop.with_bodies(body)), active)
-    steps = _steps(body, graph, choice)
+    steps = steps_of(body, graph, choice)
     steps |= mirrored_steps(body, steps)
-    body = prune(_tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active)))
-    follower = Follower(body, shared, weights, len(choice.placement) - 1)
-    cut = loop.with_bodies(follower.tagged(), placement=choice.placement, spans=choice.spans)
-    cut, rest = lift_tail(cut)
-    body = with_plain_routes(_tag_the_rest(cut, trained), follower.twins)
+    body = prune(tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active)))
+    twins = find_twins(body, shared)
+    body = tag_backward_ops(body, shared, twins, weights, len(choice.placement))
+    cut, rest = lift_tail(loop.with_bodies(body, placement=choice.placement, spans=choice.spans))
+    body = with_plain_routes(tag_the_rest(cut, trained), twins)
 
     builder, first = Builder(), cut.first_gradient
     sums = builder.add(cut.with_bodies(with_barriers_joined(prune(body))))[first:]
@@ -210,99 +205,3 @@ def _usual_placements(ranks: int) -> list[Placement]:
     """
     down = tuple(range(ranks))
     return [down + down[::-1], *(down * n for n in range(1, _MOST_CHUNKS_FOLLOWED + 1))]
-
-
-def _steps(body: Program, graph: Graph, choice: Choice) -> dict[Op, list[tuple[int, int]]]:
-    """For each op of `body` that has nodes, the chunk and the layer of each."""
-    steps = defaultdict(list)
-    for node, chunk in zip(graph.nodes, choice.chunks, strict=True):
-        op = body.producers[node.op.outputs[0]] if node.op.outputs else node.op
-        steps[op].append((chunk, node.layer or 0))
-    return dict(steps)
-
-
-def _tag_nodes(
-    body: Program,
-    steps: Mapping[Op, Sequence[tuple[int, int]]],
-    placement: Placement,
-    outside: Collection[Value],
-) -> Program:
-    """Gives each op in `steps` its chunk, and cuts the scans that span several.
-
-    `outside` are the values that could be computed before the loop.
-    """
-    floating = {*body.inputs, *(v for op in body.ops if op not in steps for v in op.outputs)}
-    known: dict[Hashable, Sequence[Value]] = {}
-    builder = Builder()
-    new: dict[Value, Value] = {}
-    for op in body.ops:
-        pieces = []
-        for chunk, run in itertools.groupby(steps.get(op, ()), lambda step: step[0]):
-            layers = [layer for _, layer in run]
-            pieces.append(Piece(min(layers), max(layers) + 1, chunk, placement[chunk]))
-        op = substitute(op, new)
-        if isinstance(op, Scan) and len(pieces) > 1:
-            ranks = max(placement) + 1
-            results = cut_scan(builder, body, op, pieces, ranks, outside, floating, known)
-            new.update(zip(op.outputs, results, strict=True))
-        elif not isinstance(op, Mark):
-            builder.add(op.tagged(chunk=pieces[0].chunk) if pieces else op)
-    return builder.program(body.inputs, [new.get(value, value) for value in body.outputs])
-
-
-def _tag_the_rest(loop: Loop, trained: Sequence[Value]) -> Program:
-    """The body of `loop` with its `Result` ops, and with each floating op wherever it is needed.
-
-    That is before the loop if it is worth moving, and else in each chunk that reads it. What comes
-    from a custom gradient goes only into the first such chunk, since its cotangents must be summed
-    before the rule sees them.
-    """
-    body, shared, chunks = loop.body, loop.shared_inputs, len(loop.placement)
-    if any(loop.placement):
-        can_move = movable(body.ops, shared, differentiable(body.ops, trained))
-        body = prune(split_indexed_stacks(body, loop.placement, can_move))
-    active = differentiable(body.ops, trained)
-    floating = [op for op in body.ops if op.tag.chunk is None]
-    outside = worth_moving(floating, shared, active)
-    custom = [op for op in floating if has_custom_gradient(op, active)]
-    single = descendants(floating, (value for op in custom for value in op.outputs))
-    results = [Result.of(value, _result_tag(body, value, chunks)) for value in body.outputs]
-
-    wanted: dict[Value, set[int | None]] = defaultdict(set)
-    places: dict[Op, Collection[int | None]] = {}
-    for op in reversed([*body.ops, *results]):
-        readers = set().union(*(wanted[value] for value in op.outputs))
-        if op.tag.chunk is not None or op in outside:
-            places[op] = [op.tag.chunk]
-        elif op.outputs[0] in single:
-            places[op] = [min(chunk for chunk in readers if chunk is not None)]
-        else:
-            places[op] = sorted(readers, key=_outside_first)
-        for value in op.inputs:
-            wanted[value].update(places[op])
-
-    builder = Builder()
-    copies: dict[int | None, dict[Value, Value]] = defaultdict(dict)
-    for op in [*body.ops, *results]:
-        for i, chunk in enumerate(places[op]):
-            role = Role.BACKWARD if op.tag.role is Role.BACKWARD else Role.FORWARD
-            placed = substitute(op, copies[chunk]).tagged(role=role, chunk=chunk)
-            if i:
-                copied = builder.copy(placed, placed.inputs)
-                copies[chunk].update(zip(op.outputs, copied, strict=True))
-            else:
-                builder.add(placed)
-    builder.ops.sort(key=lambda op: (-1, 0) if op.tag.chunk is None else Task.of(op).order)
-    return builder.program(body.inputs, [op.outputs[0] for op in results])
-
-
-def _result_tag(body: Program, value: Value, chunks: int) -> Tag:
-    """The tag of a result: its producer's, else a reader's, else the last chunk's."""
-    near = [body.producers[value]] if value in body.producers else []
-    tags = (op.tag for op in (*near, *body.consumers[value]) if op.tag.chunk is not None)
-    role = near[0].tag.role if near else Role.FORWARD
-    return replace(next(tags, Tag(chunk=chunks - 1)), role=role, checkpoints=())
-
-
-def _outside_first(chunk: int | None) -> int:
-    return -1 if chunk is None else chunk

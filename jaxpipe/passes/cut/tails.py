@@ -27,7 +27,7 @@ from jaxpipe.sharding.rules import rule_for
 
 
 def find_tail(body: Program, gradients: Sequence[Value], same: Collection[Value]) -> dict[Op, None]:
-    """The ops, in order, that are linear, shrink nothing, and lead only to the outputs `gradients`."""
+    """The ops, in order, that are linear, shrink nothing, and lead only to `gradients`."""
     others = set(body.outputs[: len(body.outputs) - len(gradients)])
     found: set[Op] = set()
     for op in reversed(body.ops):
@@ -166,8 +166,8 @@ def _joining_stacks(
             source = stored[op.inputs[0]]
             return [source] if source.shape == op.outputs[0].shape else None
         parts = _layers(program, old, sums)
-        owners = [chunk_of.get(part) for part in parts]
-        if None in owners or len({placement[chunk or 0] for chunk in owners}) < 2:
+        owners = [chunk for part in parts if (chunk := chunk_of.get(part)) is not None]
+        if len(owners) < len(parts) or len({placement[chunk] for chunk in owners}) < 2:
             return None
         [result] = old.outputs
         shapes = (x.outputs[0].shape for x in program.consumers[result] if x.name == "reshape")

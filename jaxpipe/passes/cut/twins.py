@@ -1,4 +1,4 @@
-"""Which values of a traced backward pass repeat one of the forward pass, as under `jax.checkpoint`."""
+"""The values of a traced backward pass that repeat forward ones, as under `jax.checkpoint`."""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -84,7 +84,7 @@ def with_plain_routes(body: Program, twins: Mapping[Value, Value]) -> Program:
         if op is None or op.tag.chunk is None or reader.chunk is None:
             return value
         if op.tag.role is Role.BACKWARD:
-            return twins[value] if op.tag.chunk < reader.chunk else value
+            return source(twins[value], reader) if op.tag.chunk < reader.chunk else value
         if op.tag.chunk > reader.chunk and value not in relayed:
             tag = replace(op.tag, role=Role.BACKWARD)
             [relayed[value]] = builder.add(Barrier.on([value], tag))
@@ -93,3 +93,21 @@ def with_plain_routes(body: Program, twins: Mapping[Value, Value]) -> Program:
     for op in body.ops:
         builder.add(op.rewired([source(value, op.tag) for value in op.inputs], op.outputs, op.tag))
     return body.with_ops(builder.ops)
+
+
+def with_barriers_joined(body: Program) -> Program:
+    """`body`, with each chunk's barriers from one checkpoint made one again."""
+    ops: list[Op] = []
+    for op in body.ops:
+        if ops and _can_join(ops[-1], op):
+            first = ops.pop()
+            op = op.rewired(first.inputs + op.inputs, first.outputs + op.outputs, op.tag)
+        ops.append(op)
+    return body.with_ops(ops)
+
+
+def _can_join(first: Op, second: Op) -> bool:
+    if not (isinstance(first, Barrier) and isinstance(second, Barrier)):
+        return False
+    is_alike = first.tag.source is second.tag.source and first.tag == second.tag
+    return is_alike and set(first.outputs).isdisjoint(second.inputs)

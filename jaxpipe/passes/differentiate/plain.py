@@ -85,7 +85,8 @@ def _recomputing(
 
 def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
     """`ops`, with what a policy saves among their results, and the ops that give all the others."""
-    first, again = [], []
+    first: list[Op] = []
+    again: list[Op] = []
     for op in ops:
         if isinstance(op, Scan) and callable(remat):
             saving, repeating, saved = op.body.once(
