@@ -338,6 +338,12 @@ def discounted_returns(params, batch):
     return jnp.mean(forward(params, batch["x"]) * advantages), None
 
 
+def empty_arrays(params, batch):
+    x = dense(params[0], batch["x"])
+    nothing = (x[:, :0] @ params[1]["w"][:0, :0]).reshape(8, 2, 0)
+    return forward(params[1:], x + nothing.sum((1, 2))[:, None]).mean(), nothing
+
+
 def row_keys(params, batch):
     keys = jax.random.split(jax.random.key(3), 8)
     return jax.vmap(lambda key, x: dropout(key, forward(params, x)).sum())(
@@ -361,6 +367,8 @@ def row_keys(params, batch):
         gradient_penalty,
         steps_for_each_row,
         discounted_returns,
+        jp.autocast(steps_for_each_row, "float16", deny=["dot_general"]),
+        empty_arrays,
         row_keys,
     ],
 )
@@ -386,6 +394,15 @@ def test_the_batch_is_inferred_or_named():
     args, mesh = (mlp([8] * 4), 1 + normal(2, 8) ** 2, *batch), jp.make_mesh(pipe=2)
     check_plain(loss_fn, *args, mesh=mesh)
     check_plain(loss_fn, *args, mesh=mesh, split_argnums=(2, 3, 4))
+
+
+def test_a_frozen_table_is_not_taken_for_the_batch():
+    def loss_fn(params, table, batch):
+        return lm_loss(params | {"embed": table}, batch)
+
+    params = transformer(2)
+    table = params.pop("embed")
+    check_plain(loss_fn, params, table, tokens(4), mesh=jp.make_mesh(pipe=2))
 
 
 def test_a_users_shard_map():
@@ -453,6 +470,16 @@ def test_a_second_gradient_at_the_updated_weights_gets_a_second_loop():
 
     args = mlp([8] * 4), regression(8)
     step, _ = check(step, jp.make_mesh(pipe=2), *args, microbatches=2)
+    assert len(step.plan(*args).loops) == 2 and not step.plan(*args).moved
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_an_evaluation_beside_the_gradient_is_cut_as_it_is(microbatches):
+    def step(params, batch):
+        return jax.grad(mlp_loss)(params, batch), mlp_loss(params, batch)
+
+    args = mlp([8] * 5), regression(8)
+    step, _ = check(step, jp.make_mesh(pipe=2), *args, microbatches=microbatches, cut=[1, 3])
     assert len(step.plan(*args).loops) == 2 and not step.plan(*args).moved
 
 

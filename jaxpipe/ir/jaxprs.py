@@ -167,9 +167,7 @@ class _Importer:
             jaxpr = jax.make_jaxpr(expanded)(*(value.struct for value in args))
             return replace(self, call_site=tag.source).inline(jaxpr, args, tag, ops)
         if name == "while" and params["cond_jaxpr"].out_avals[0].shape:
-            results = self.inline(_unbatch_while(params, args), args, tag, ops)
-            ops[-1] = ops[-1].specialized(While, is_vmapped=True)
-            return results
+            return self.inline(_unbatch_while(params, args), args, tag, ops)
 
         try:
             outputs = tuple(self.value(var.aval) for var in eqn.outvars)

@@ -148,14 +148,9 @@ class Scan(Iteration):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class While(Iteration):
-    """`lax.while_loop`. Its bodies are the test and the step.
-
-    Attributes:
-      is_vmapped: Whether it runs while any row does, and leaves a row that has finished as it is.
-    """
+    """`lax.while_loop`. Its bodies are the test and the step."""
 
     name: str = "while"
-    is_vmapped: bool = False
 
     @property
     def test(self) -> Program:

@@ -9,9 +9,12 @@ has several of these. `loop` and `parts` then build the loop. What reads the upd
 batch again, as a GAN's second half does, gets a loop of its own.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from jaxpipe.errors import JaxpipeError, warn
+from jaxpipe.ir.analysis import DisjointSets
 from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import Alias, Mark
 from jaxpipe.ir.printing import format_type
@@ -25,6 +28,7 @@ from jaxpipe.microbatching.kinds import Cause, OneBatch, Sorting
 from jaxpipe.microbatching.lookups import OwnRows
 from jaxpipe.microbatching.loop import Whole, with_loop
 from jaxpipe.microbatching.splits import Rows, Splitter, rule_of
+from jaxpipe.trees import indivisible_rows
 
 __all__ = ["Batch", "microbatch"]
 
@@ -47,17 +51,20 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
             "already. Leave microbatches out of parallelize, or use jax.value_and_grad.",
             where=loops[0].tag.where,
         )
-    refusals = []
-    for rows in batch.options():
-        try:
-            program, inputs, wholes = _with_loops(batch, rows)
-        except _Refusal as error:
-            refusals.append(error)
-            continue
-        _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
-        return prune(_without_helpers(program)), inputs
-    furthest = max(refusals, key=lambda error: error.progress)
-    raise _explained(batch, furthest)
+    refusals: list[tuple[Batch, _Refusal]] = []
+    for guess in batch.guesses():
+        for rows in guess.options():
+            try:
+                program, inputs, wholes = _with_loops(guess, rows)
+            except _Refusal as error:
+                refusals.append((guess, error))
+                continue
+            _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
+            return prune(_without_helpers(program)), inputs
+    if batch.length % batch.count:
+        problem = indivisible_rows(batch.name, batch.length, batch.count)
+        raise JaxpipeError(f"{problem} and mask the padding in the loss.")
+    raise _explained(*max(refusals, key=lambda pair: pair[1].progress))
 
 
 def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Whole]]:
@@ -82,9 +89,9 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
     while True:
         splitter = Splitter(batch.count, batch.target.sizes, OwnRows(program))
         found = batch.follow(program, splitter, rows)
+        sort = partial(Sorting if batch.count > 1 else OneBatch, program, found, splitter)
         for weights in batch.weights(program, found):
-            sort = Sorting if batch.count > 1 else OneBatch
-            if (sorting := sort(program, found, splitter, weights)).looped:
+            if (sorting := sort(weights, set())).looped:
                 break
         for op in program.walk():
             cause = sorting.late.get(op, Cause())
@@ -93,8 +100,27 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
                 done = sum(product_flops(x) for x in sorting.looped if not x.bodies)
                 raise _Refusal(_interaction(cause), cause.reducer or cause.reader, done)
         if (parted := without_late_parts(program, sorting)) is None:
-            return program, sorting
+            postponed = _other_models(program, sorting)
+            return program, sort(weights, postponed) if postponed else sorting
         program = prune(parted, marks=True)
+
+
+def _other_models(program: Program, sorting: Sorting) -> set[Op]:
+    """The looped ops of each run of a model but the first, if nothing connects the runs.
+
+    An evaluation beside a gradient is such a run. In one loop, the two would be cut as one model
+    of twice the depth. A small branch is no model, and stays.
+    """
+    looped, sets = [op for op in program.ops if op in sorting.looped], DisjointSets()
+    for op in looped:
+        sets.join([op, *(v for v in (*op.inputs, *op.outputs) if not sorting.is_free(v))])
+    depths: Counter[Op] = Counter()
+    for op in looped:
+        is_product = op.holds(Trait.PRODUCT) and op not in sorting.backward
+        depths[sets.find(op)] += is_product * op.trips
+    deepest = max(depths.values(), default=0)
+    models = [run for run, depth in depths.items() if depth > max(deepest / 2, 1)]
+    return {op for op in looped if sets.find(op) in models[1:]}
 
 
 def _has_rows(op: Op, sorting: Sorting) -> bool:

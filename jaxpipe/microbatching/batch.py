@@ -6,7 +6,7 @@ A wrong guess can get a step refused, but can't change what it returns.
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxpipe.errors import JaxpipeError
@@ -16,11 +16,11 @@ from jaxpipe.ir.layout import Layout, ways
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, descendants, free_values
+from jaxpipe.ir.scopes import direction
 from jaxpipe.microbatching.follow import Follower
 from jaxpipe.microbatching.splits import Rows, Splitter
 from jaxpipe.target.target import Target
 from jaxpipe.target.work import work_of
-from jaxpipe.trees import indivisible_rows
 
 _MOST_OF_THE_MODEL = 0.9
 """The batch leads to at least this share of the products that any argument leads to."""
@@ -36,6 +36,7 @@ class Batch:
       state: The inputs that are fed back.
       given: The arguments that the user says hold the batch, or None.
       count: The number of micro-batches.
+      guess: If none are given, which of the likely arguments to take. The likeliest is 0.
     """
 
     program: Program
@@ -45,11 +46,19 @@ class Batch:
     given: Collection[int] | None
     count: int
     target: Target
+    guess: int = 0
+
+    def guesses(self) -> list["Batch"]:
+        """This batch, followed by the other likely ones."""
+        others = range(1, len(self._likely_arguments) if self.given is None else 0)
+        return [self, *(replace(self, guess=n) for n in others)]
 
     @cached_property
     def inputs(self) -> list[Value]:
         """The arrays of the arguments that hold the batch. The rows are followed from the first."""
-        arguments = self.given if self.given is not None else self._likeliest_argument()
+        arguments = (
+            self.given if self.given is not None else self._likely_arguments[self.guess :][:1]
+        )
         found = [value for value in self._arrays if self._leaves[value].argument in arguments]
         if not found:
             raise JaxpipeError(
@@ -70,6 +79,11 @@ class Batch:
     def name(self) -> str:
         return self._leaves[self.inputs[0]].name
 
+    @property
+    def length(self) -> int:
+        """The number of rows."""
+        return self.inputs[0].shape[self._sharded_dim(self.inputs[0])]
+
     def options(self) -> Iterator[Rows]:
         """Where the rows of the first input may be, the best way first.
 
@@ -78,9 +92,6 @@ class Batch:
         """
         first, sizes = self.inputs[0], self.target.sizes
         dims = list(dict.fromkeys((self._sharded_dim(first), 0)))
-        if all(first.shape[dim] % self.count for dim in dims):
-            problem = indivisible_rows(self.name, first.shape[dims[0]], self.count)
-            raise JaxpipeError(f"{problem} and mask the padding in the loss.")
         others = [n for axis, n in sizes.items() if axis != self.target.pipe_axis]
         for dim in dims:
             shards = self._shards(first, dim)
@@ -154,13 +165,15 @@ class Batch:
             if value in read and value.ndim > (value in keys) and value.size and not value.is_key
         ]
 
-    def _likeliest_argument(self) -> Collection[int]:
-        """One that enters the model at its start, and isn't state. Weights tend to come first."""
+    @cached_property
+    def _likely_arguments(self) -> list[int]:
+        """Those that enter the model at its start, and aren't state. Weights tend to come first."""
         arguments: dict[int, list[Value]] = {}
         for value in self._arrays:
             arguments.setdefault(self._leaves[value].argument, []).append(value)
         ops = self.program.ops
         flops = {op: product_flops(op) for op in ops if op.is_expensive}
+        flops = {op: n for op, n in flops.items() if direction(op.tag.scope) != "backward"}
         reach = {}
         for number, values in arguments.items():
             found = descendants(ops, values)
@@ -173,7 +186,8 @@ class Batch:
             floats = max(sum(value.is_inexact for value in values), 1)
             return is_late, is_state, number == 0, floats, -max(value.size for value in values)
 
-        return sorted(arguments, key=unlikelihood)[:1]
+        ranked = sorted(arguments, key=unlikelihood)
+        return [*ranked[:1], *(n for n in ranked[1:] if not any(unlikelihood(n)[:3]))]
 
     def _shards(self, value: Value, dim: int) -> int:
         layout = self.layouts[self.program.inputs.index(value)]

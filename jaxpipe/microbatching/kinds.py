@@ -1,15 +1,16 @@
 """Sorting a step's ops: those that need no loop, those in it, and those that wait for it."""
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from jaxpipe.ir.analysis import literal
+from jaxpipe.ir.analysis import literal, program_signature
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Collective, Cond, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import descendants
+from jaxpipe.ir.rewrite import ancestors, descendants, prune
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.splits import Rows, Split, Splitter, rule_of
@@ -70,7 +71,11 @@ class Sorting:
         rows: Mapping[Value, Rows],
         splitter: Splitter,
         weights: Set[Value],
+        postponed: Set[Op],
     ) -> None:
+        """The `postponed` ops are left for another loop."""
+        self._postponed = postponed
+        self._settled = set(ancestors(program.ops, (), program.find(Loop)))
         self.rows, self.splitter, self._step, self._weights = rows, splitter, program, weights
         self.kinds = {v: Kind.WEIGHT if v in weights else Kind.DATA for v in program.inputs}
         self.looped: set[Op] = set()
@@ -99,9 +104,13 @@ class Sorting:
             way = around or direction(op.tag.scope)
             if way == "backward":
                 self.backward.add(op)
-            if isinstance(op, Barrier):
+            if op in self._postponed:
+                self._wait(op)
+            elif isinstance(op, Barrier):
                 self._barrier(op)
-            elif op.bodies and not isinstance(op, Loop) and self._split(op) is None:
+            elif op in self._settled:  # An earlier loop needs it.
+                self._free(op)
+            elif op.bodies and self._split(op) is None:
                 self._control(op, way, program is not self._step)
             else:
                 self._single(op, program)
@@ -232,7 +241,7 @@ class Sorting:
         """Puts `op`, of which something runs on each micro-batch, into the loop if it can be."""
         decides = op.inputs[:1] if isinstance(op, Cond) else ()
         if isinstance(op, While):
-            stops_alone = op.is_vmapped and self.kinds[op.test.outputs[0]] is Kind.MAX
+            stops_alone = self.kinds[op.test.outputs[0]] is Kind.MAX and _is_vmapped(op)
             decides = () if stops_alone else op.test.outputs
         for value, sources in zip(op.outputs, ends, strict=True):
             kind = reduce(Kind.joined, (self._leaving(source, value) for source in sources))
@@ -291,6 +300,29 @@ class Sorting:
         return min(filter(any, causes), key=lambda cause: cause.reader is None, default=Cause())
 
 
+def _is_vmapped(loop: While) -> bool:
+    """Whether `loop` runs while any of some flags is set, and changes a carry only under them."""
+
+    def computing(body: Program, value: Value) -> Hashable:
+        while (op := body.producers.get(value)) and op.name == "broadcast_in_dim":
+            value = op.inputs[0]
+        return program_signature(prune(replace(body, outputs=(value,))))
+
+    test, step = loop.bodies
+    if (any_of := test.producers.get(test.outputs[0])) is None or any_of.name != "reduce_or":
+        return False
+    flags = computing(test, any_of.inputs[0])
+    return all(
+        op
+        and op.name == "select_n"
+        and op.inputs[1] is old
+        and computing(step, op.inputs[0]) == flags
+        for old, op in zip(
+            loop.parts(step.inputs).carries, map(step.producers.get, step.outputs), strict=True
+        )
+    )
+
+
 class OneBatch(Sorting):
     """The sorting for a single micro-batch, which has all rows, so that none can interact.
 
@@ -307,9 +339,15 @@ class OneBatch(Sorting):
             kinds = [self.kinds[value] for value in op.inputs]
             follows = not (direction(op.tag.scope) or gradients.isdisjoint(op.inputs))
             is_free = all(kind.is_free for kind in kinds)
-            if is_free and (op.effect or follows or batch.keys().isdisjoint(op.inputs)):
+            needs_no_loop = op.effect or follows or op in self._settled
+            if is_free and (needs_no_loop or batch.keys().isdisjoint(op.inputs)):
                 self._free(op)
-            elif Kind.LATE in kinds or follows or (op.effect and not op.bodies):
+            elif (
+                Kind.LATE in kinds
+                or follows
+                or op in self._postponed
+                or (op.effect and not op.bodies)
+            ):
                 self._wait(op)
             else:
                 self.looped.add(op)

@@ -1,5 +1,6 @@
 """Rewriting the looped ops for one micro-batch's parts."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -254,7 +255,8 @@ class _Turn(Shard):
 
 def in_blocks(x: Any, dim: int, *lengths: int) -> Any:
     """`x`, with its dimension `dim` reshaped to its blocks, followed by `lengths`."""
-    return x.reshape(*x.shape[:dim], -1, *lengths, *x.shape[dim + 1 :])
+    blocks = x.shape[dim] // math.prod(lengths)
+    return x.reshape(*x.shape[:dim], blocks, *lengths, *x.shape[dim + 1 :])
 
 
 def merged(x: Any, dim: int, count: int) -> Any:

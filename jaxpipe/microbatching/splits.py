@@ -68,7 +68,8 @@ class Splitter:
 
     def fits(self, value: Value, rows: Rows) -> bool:
         """Whether `value` has whole blocks of such rows."""
-        return 0 <= rows.dim < value.ndim and value.shape[rows.dim] % (self.count * rows.inner) == 0
+        length = value.shape[rows.dim] if 0 <= rows.dim < value.ndim else 0
+        return length > 0 and length % (self.count * rows.inner) == 0
 
     def blocks(self, value: Value, rows: Rows) -> int:
         return value.shape[rows.dim] // (self.count * rows.inner)
@@ -80,7 +81,7 @@ class Splitter:
 
     def split(self, op: Op, position: int, rows: Rows) -> Split | None:
         """How `op` splits if an array has `rows`. Its `position` counts operands, then results."""
-        if op.effect or not all(value.size for value in (*op.inputs, *op.outputs)):
+        if op.effect:
             return None
         if isinstance(op, Scan):
             return self._scan_over_rows(op, position, rows)
@@ -108,6 +109,8 @@ class Splitter:
             )
             for value, own in zip(op.inputs + op.outputs, rule.operands + rule.results, strict=True)
         ]
+        if any(rows and not rows.inner for rows in found):
+            return None
         operands, results = tuple(found[: len(op.inputs)]), tuple(found[len(op.inputs) :])
         if rule.local is with_local_shape:
             name = next(key for key in ("shape", "new_sizes", "slice_sizes") if key in op.params)
@@ -118,10 +121,13 @@ class Splitter:
     def _reshape(self, op: Op, position: int, rows: Rows) -> Split | None:
         """A micro-batch's turn is as many entries in memory before a reshape as after it."""
         arrays = *op.inputs, *op.outputs
-        turn = rows.inner * math.prod(arrays[position].shape[rows.dim + 1 :])
-        other = arrays[1 - position]
+        given, other = arrays[position], arrays[1 - position]
+        turn = rows.inner * math.prod(given.shape[rows.dim + 1 :])
         for dim in range(other.ndim):
-            inner, rest = divmod(turn, math.prod(other.shape[dim + 1 :]))
+            if turn and other.size:
+                inner, rest = divmod(turn, math.prod(other.shape[dim + 1 :]))
+            else:  # Without entries, any split is right.
+                inner, rest = divmod(rows.inner * other.shape[dim], given.shape[rows.dim])
             if not rest and self.fits(other, Rows(dim, inner)):
                 before, after = (Rows(dim, inner), rows) if position else (rows, Rows(dim, inner))
                 shape = self.part_shape(op.outputs[0], after)

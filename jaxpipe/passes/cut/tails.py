@@ -211,7 +211,7 @@ def _join(
     pieces: list[Piece] = []
     arrays = []
     for chunk, run in itertools.groupby(zip(owners, parts, strict=True), lambda pair: pair[0]):
-        arrays.append(jnp.concatenate([x.reshape(-1, *like.shape[1:]) for _, x in run]))
+        arrays.append(jnp.concatenate([lax.broadcast_to_rank(x, like.ndim) for _, x in run]))
         start = pieces[-1].stop if pieces else 0
         pieces.append(Piece(start, start + len(arrays[-1]), chunk, placement[chunk]))
     split = partial(pieces_on_ranks, like=like, pieces=pieces, ranks=max(placement) + 1)
