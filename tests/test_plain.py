@@ -344,6 +344,14 @@ def empty_arrays(params, batch):
     return forward(params[1:], x + nothing.sum((1, 2))[:, None]).mean(), nothing
 
 
+def experts_of_each_row(params, batch):
+    x = dense(params[0], batch["x"])
+    gates, chosen = lax.top_k(jax.nn.softmax(x), 2)
+    shares = jnp.zeros((8, 8)).at[jnp.arange(8)[:, None], chosen].set(gates)
+    counts = jnp.zeros(8).at[chosen].add(1.0), jnp.zeros(8).at[chosen].max(gates)
+    return forward(params[1:], shares).mean(), lax.stop_gradient(counts)
+
+
 def row_keys(params, batch):
     keys = jax.random.split(jax.random.key(3), 8)
     return jax.vmap(lambda key, x: dropout(key, forward(params, x)).sum())(
@@ -369,6 +377,7 @@ def row_keys(params, batch):
         discounted_returns,
         jp.autocast(steps_for_each_row, "float16", deny=["dot_general"]),
         empty_arrays,
+        experts_of_each_row,
         row_keys,
     ],
 )
@@ -376,12 +385,14 @@ def test_the_rows_are_followed(loss_fn):
     check_plain(loss_fn, mlp([8] * 5), regression(8), has_aux=True, microbatches=2)
 
 
-def test_an_input_whose_spec_shows_where_its_rows_are():
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_input_whose_spec_shows_where_its_rows_are(shards):
     def loss_fn(params, xs):
         last, _ = lax.scan(lambda h, x: (dense(params[0], h + x), None), xs[0], xs)
         return forward(params[1:], last).mean()
 
-    check_plain(loss_fn, mlp([8] * 4), normal(0, 4, 8, 8), in_specs=(None, P(None, "data")))
+    mesh, specs = jp.make_mesh(pipe=2, data=shards), (None, P(None, "data"))
+    check_plain(loss_fn, mlp([8] * 4), normal(0, 4, 8, 8), mesh=mesh, in_specs=specs)
 
 
 def test_the_batch_is_inferred_or_named():
@@ -403,6 +414,33 @@ def test_a_frozen_table_is_not_taken_for_the_batch():
     params = transformer(2)
     table = params.pop("embed")
     check_plain(loss_fn, params, table, tokens(4), mesh=jp.make_mesh(pipe=2))
+
+
+def test_low_rank_factors_have_small_accumulators():
+    def loss_fn(factors, x, frozen):
+        for (a, b), w in zip(factors, frozen, strict=True):
+            x = jnp.tanh(x @ (w + 0.5 * a @ b))
+        return x.mean()
+
+    factors = [(normal(i, 32, 2, scale=0.1), normal(i + 9, 2, 32)) for i in range(4)]
+    frozen = [normal(i, 32, 32, scale=0.2) for i in range(4)]
+    plan = check_plain(loss_fn, factors, normal(2, 8, 32), frozen)
+    assert plan.memory.gradients == 2 * 2 * 64 * 4 and not plan.moved
+
+
+def test_noise_that_no_batch_meets_is_cut_too():
+    def step(generator, critic, x, key):
+        def score(generator, critic):
+            return forward(critic, forward(generator, jax.random.normal(key, x.shape))).mean()
+
+        grads = jax.grad(lambda p: score(generator, p) - forward(p, x).mean())(critic)
+        critic = optax.tree.add_scale(critic, -0.1, grads)
+        return optax.tree.add_scale(generator, 0.1, jax.grad(score)(generator, critic)), critic
+
+    args = mlp([8] * 3), mlp([8] * 3, seed=5), normal(0, 12, 8), jax.random.PRNGKey(0)
+    step, _ = check(step, jp.make_mesh(pipe=2), *args, microbatches=2)
+    products = [eqn for eqn, _ in emitted(step, *args) if eqn.primitive.name == "dot_general"]
+    assert products and not any(12 in x.aval.shape for eqn in products for x in eqn.invars)
 
 
 def test_a_users_shard_map():

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.frontend.options import Options
-from jaxpipe.frontend.specs import Rules, annotated, constrained_dims, resolve
+from jaxpipe.frontend.specs import Rules, annotated, constrained_dims, leaf_specs, resolve
 from jaxpipe.frontend.tracing import Call, Traced
 from jaxpipe.ir.layout import Layout, Sizes
 from jaxpipe.ir.ops import Constraint
@@ -20,19 +21,10 @@ def requested_of_inputs(
 ) -> list[Layout | None]:
     """Each leaf's layout by its spec; else the one it has; else the one its model declares."""
     target, arguments = options.target, call.arguments(fn)
-    count, specs = len(call.abstract[0]), options.in_specs
-    if type(specs) not in (tuple, list):
-        specs = [specs] * count
-    elif len(specs) != count:
-        raise JaxpipeError(
-            f"in_specs has {len(specs)} entries, but the step got {count} positional arguments. "
-            "Give one for each, with None for those to infer."
-        )
-    static = [position for position, _, _ in call.static]
-    specs = [None if i in static else spec for i, spec in enumerate(specs)]
+    specs = _specs_of_arguments(call, options)
     matched: set[re.Pattern[str]] = set()
     stated, declared = [], []
-    for spec, (name, tree) in zip([*specs, *[None] * len(arguments)], arguments, strict=False):
+    for spec, (name, tree) in zip(specs, arguments, strict=True):
         stated += resolve(spec, tree, name, target.sizes, matched)
         declared += annotated(tree, target.sizes)
     _warn_of_unmatched(specs, matched, "in_specs")
@@ -50,6 +42,29 @@ def requested_of_inputs(
         return now if now.without(target.pipe_axis).dims == spec.dims else spec.on(now.rank)
 
     return list(map(merge, stated, current, declared))
+
+
+def _specs_of_arguments(call: Call, options: Options) -> list[Any]:
+    """The entry of `in_specs` for each argument, and None for each keyword."""
+    count, specs = len(call.abstract[0]), options.in_specs
+    if type(specs) not in (tuple, list):
+        specs = [specs] * count
+    elif len(specs) != count:
+        raise JaxpipeError(
+            f"in_specs has {len(specs)} entries, but the step got {count} positional arguments. "
+            "Give one for each, with None for those to infer."
+        )
+    static = [position for position, _, _ in call.static]
+    keywords = [None] * len(call.abstract[1])
+    return [None if i in static else spec for i, spec in enumerate(specs)] + keywords
+
+
+def stated_specs(call: Call, options: Options) -> list[PartitionSpec | None]:
+    """Each input's spec. Unlike its layout, that still has the mesh's axes of size 1."""
+    args, kwargs = call.abstract
+    trees = *args, *(kwargs[name] for name in sorted(kwargs))
+    each = zip(_specs_of_arguments(call, options), trees, strict=True)
+    return [spec for given, tree in each for spec in leaf_specs(given, tree, "", set())]
 
 
 def requested_of_outputs(traced: Traced, options: Options) -> list[Layout | None]:

@@ -68,6 +68,17 @@ def resolve(
       sizes: The size of each mesh axis.
       matched: Collects the patterns that matched some leaf.
     """
+    each = zip(leaf_specs(specs, tree, name, matched), named_leaves(name, tree), strict=True)
+    return [
+        None if spec is None else _layout(spec, leaf.shape, sizes, what)
+        for spec, (what, leaf) in each
+    ]
+
+
+def leaf_specs(
+    specs: Any, tree: Any, name: str, matched: set[re.Pattern[str]]
+) -> list[PartitionSpec | None]:
+    """The spec of each leaf, as the user wrote it. The arguments are those of `resolve`."""
     structure: Structure
     paths, structure = jax.tree_util.tree_flatten_with_path(specs, lambda node: node is None)
     try:
@@ -75,7 +86,7 @@ def resolve(
     except ValueError as error:
         raise JaxpipeError(f"The specs for {name} are not a prefix of it: {error}") from None
 
-    layouts: list[Layout | None] = []
+    found: list[PartitionSpec | None] = []
     for (prefix, given), subtree in zip(paths, subtrees, strict=True):
         given = given.spec if isinstance(given, jax.NamedSharding) else given
         here = name + jax.tree_util.keystr(prefix)
@@ -93,11 +104,9 @@ def resolve(
                 )
             # One spec for many leaves skips those that it is too long for, such as a step count.
             for_one = isinstance(given, PartitionSpec) and len(leaves) == 1
-            if spec is not None and (for_one or len(spec) <= len(leaf.shape)):
-                layouts.append(_layout(spec, leaf.shape, sizes, what))
-            else:
-                layouts.append(None)
-    return layouts
+            fits = spec is not None and (for_one or len(spec) <= len(leaf.shape))
+            found.append(spec if fits else None)
+    return found
 
 
 def _first_match(given: Rules, path: str, matched: set[re.Pattern[str]]) -> Any:

@@ -6,20 +6,18 @@ splits. The result is the whole batch's, or the step is refused.
 `batch` finds the inputs that hold the batch, and `follow` their rows in every other value. `kinds`
 sorts the ops into those before the loop, in it and after it, and `bodies` takes apart a scan that
 has several of these. `loop` and `parts` then build the loop. What reads the updated weights and the
-batch again, as a GAN's second half does, gets a loop of its own.
+batch again, as a GAN's second half does, gets a loop of its own, and so do other `runs` of a model.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 from jaxpipe.errors import JaxpipeError, warn
-from jaxpipe.ir.analysis import DisjointSets
 from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import Alias, Mark
 from jaxpipe.ir.printing import format_type
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, descendants, prune, rewrite
+from jaxpipe.ir.rewrite import Builder, prune, rewrite
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.batch import Batch, product_flops
@@ -27,6 +25,7 @@ from jaxpipe.microbatching.bodies import with_constant_carries, without_late_par
 from jaxpipe.microbatching.kinds import Cause, OneBatch, Sorting
 from jaxpipe.microbatching.lookups import OwnRows
 from jaxpipe.microbatching.loop import Whole, with_loop
+from jaxpipe.microbatching.runs import for_later_loops
 from jaxpipe.microbatching.splits import Rows, Splitter, rule_of
 from jaxpipe.trees import indivisible_rows
 
@@ -93,6 +92,8 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
         for weights in batch.weights(program, found):
             if (sorting := sort(weights, set())).looped:
                 break
+        if postponed := for_later_loops(program, sorting):
+            sorting = sort(weights, postponed)
         for op in program.walk():
             cause = sorting.late.get(op, Cause())
             is_gradient = op in sorting.backward and not op.tag.rematerialized
@@ -100,27 +101,8 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
                 done = sum(product_flops(x) for x in sorting.looped if not x.bodies)
                 raise _Refusal(_interaction(cause), cause.reducer or cause.reader, done)
         if (parted := without_late_parts(program, sorting)) is None:
-            postponed = _other_models(program, sorting)
-            return program, sort(weights, postponed) if postponed else sorting
+            return program, sorting
         program = prune(parted, marks=True)
-
-
-def _other_models(program: Program, sorting: Sorting) -> set[Op]:
-    """The looped ops of each run of a model but the first, if nothing connects the runs.
-
-    An evaluation beside a gradient is such a run. In one loop, the two would be cut as one model
-    of twice the depth. A small branch is no model, and stays.
-    """
-    looped, sets = [op for op in program.ops if op in sorting.looped], DisjointSets()
-    for op in looped:
-        sets.join([op, *(v for v in (*op.inputs, *op.outputs) if not sorting.is_free(v))])
-    depths: Counter[Op] = Counter()
-    for op in looped:
-        is_product = op.holds(Trait.PRODUCT) and op not in sorting.backward
-        depths[sets.find(op)] += is_product * op.trips
-    deepest = max(depths.values(), default=0)
-    models = [run for run, depth in depths.items() if depth > max(deepest / 2, 1)]
-    return {op for op in looped if sets.find(op) in models[1:]}
 
 
 def _has_rows(op: Op, sorting: Sorting) -> bool:
@@ -142,7 +124,7 @@ def _interaction(cause: Cause) -> str:
 
 def _refuse_idle_loops(batch: Batch, program: Program) -> None:
     """Refuses a step whose model would mostly run outside the loops, on the whole batch."""
-    loops, of_batch = program.find(PlainLoop), descendants(program.ops, batch.inputs)
+    loops, of_batch = program.find(PlainLoop), batch.descendants(program)
     trains = any(loop.trained for loop in loops)
 
     def is_models(op: Op) -> bool:

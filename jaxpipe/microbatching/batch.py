@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from jax.sharding import PartitionSpec
+
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.tracing import Leaf
 from jaxpipe.ir.analysis import is_weight
@@ -33,6 +35,7 @@ class Batch:
     Attributes:
       leaves: What each input is.
       layouts: The layout that is asked for each input, if any.
+      specs: The spec that the user gave each input, if any.
       state: The inputs that are fed back.
       given: The arguments that the user says hold the batch, or None.
       count: The number of micro-batches.
@@ -42,6 +45,7 @@ class Batch:
     program: Program
     leaves: Sequence[Leaf]
     layouts: Sequence[Layout | None]
+    specs: Sequence[PartitionSpec | None]
     state: Collection[Value]
     given: Collection[int] | None
     count: int
@@ -103,14 +107,14 @@ class Batch:
     def follow(self, program: Program, splitter: Splitter, rows: Rows) -> dict[Value, Rows]:
         """The rows of each value in `program`, if the first input has `rows`.
 
-        Whatever that leaves out, such as a second batch or a shuffled one, is followed by itself.
+        Whatever that leaves out, such as a shuffled batch or a GAN's noise, is followed by itself.
         """
         follower, first = Follower(program, splitter), self.inputs[0]
         follower.follow(first, rows)
         length, blocks = first.shape[rows.dim], splitter.blocks(first, rows)
         others = [v for v in self._arrays if v not in self.state and v not in self.inputs]
         not_data = descendants(program.ops, {*others, *self.state})
-        made = descendants(program.ops, self.inputs) - not_data
+        made = self.descendants(program) - not_data
         alike = [
             *(others if self.given is None else ()),
             *filter(made.__contains__, program.producers),
@@ -136,6 +140,11 @@ class Batch:
                 follower.follow(value, Rows(dim, inner))
                 followed = None
         return follower.rows
+
+    def descendants(self, program: Program) -> set[Value]:
+        """What `program` computes from the batch, or from random numbers."""
+        drawn = (op.outputs[0] for op in program.ops if op.name == "random_bits")
+        return descendants(program.ops, (*self.inputs, *drawn))
 
     def weights(self, program: Program, rows: Collection[Value]) -> Iterator[set[Value]]:
         """What to take for the weights, with ever more in it for steps that have no clear ones.
@@ -172,22 +181,23 @@ class Batch:
         for value in self._arrays:
             arguments.setdefault(self._leaves[value].argument, []).append(value)
         ops = self.program.ops
-        flops = {op: product_flops(op) for op in ops if op.is_expensive}
-        flops = {op: n for op, n in flops.items() if direction(op.tag.scope) != "backward"}
-        reach = {}
-        for number, values in arguments.items():
-            found = descendants(ops, values)
-            reach[number] = sum(n for op, n in flops.items() if not found.isdisjoint(op.inputs))
+        made = {number: descendants(ops, values) for number, values in arguments.items()}
+        reach = dict.fromkeys(arguments, 0.0)
+        for op in (x for x in ops if x.is_expensive and direction(x.tag.scope) != "backward"):
+            # A product of one argument's arrays, such as low-rank factors, isn't the model's.
+            sources = [number for number in arguments if not made[number].isdisjoint(op.inputs)]
+            for number in sources if len(sources) > 1 else ():
+                reach[number] += product_flops(op)
 
         def unlikelihood(number: int) -> tuple[bool, bool, bool, int, int]:
             values = arguments[number]
             is_state = all(value in self.state for value in values)
             is_late = reach[number] < _MOST_OF_THE_MODEL * max(reach.values())
             floats = max(sum(value.is_inexact for value in values), 1)
-            return is_late, is_state, number == 0, floats, -max(value.size for value in values)
+            return is_state, is_late, number == 0, floats, -max(value.size for value in values)
 
         ranked = sorted(arguments, key=unlikelihood)
-        return [*ranked[:1], *(n for n in ranked[1:] if not any(unlikelihood(n)[:3]))]
+        return [*ranked[:1], *(n for n in ranked[1:3] if n and not unlikelihood(n)[0])]
 
     def _shards(self, value: Value, dim: int) -> int:
         layout = self.layouts[self.program.inputs.index(value)]
@@ -196,8 +206,10 @@ class Batch:
 
     def _sharded_dim(self, value: Value) -> int:
         """The first dimension that an input's spec names an axis for, or else 0."""
-        layout = self.layouts[self.program.inputs.index(value)]
-        return next((dim for dim, axes in enumerate(layout.dims if layout else ()) if axes), 0)
+        position = self.program.inputs.index(value)
+        layout, spec = self.layouts[position], self.specs[position]
+        entries = spec if spec is not None else layout.dims if layout else ()
+        return next((dim for dim, axes in enumerate(entries) if axes), 0)
 
 
 def product_flops(op: Op) -> float:

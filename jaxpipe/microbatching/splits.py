@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -89,7 +89,10 @@ class Splitter:
             return self._collective(op, position, rows)
         if op.name == "reshape" and op.params["dimensions"] is None:
             return self._reshape(op, position, rows)
-        if (rule := rule_of(op)) is None:
+        # A scatter that overwrites can be split by rows too, if each writes only to itself.
+        if (
+            rule := rule_of(replace(op, name="scatter-add") if op.has(Trait.SCATTERS) else op)
+        ) is None:
             return None
         factor = (rule.operands + rule.results)[position][rows.dim]
         if factor is None:
@@ -186,8 +189,12 @@ class Splitter:
         if column is not None and rows is not None:
             local = partial(_with_own_numbers, column, rows.inner, self.count, params)
             return Split(split.operands, split.results, local=local)
-        starts = (0,) if split.results[0] is None and rule.combine == "sum" else ()
-        return Split(split.operands, split.results, rule.combine, starts, params)
+        if split.results[0] is not None:
+            return Split(split.operands, split.results, params=params)
+        own = rule_of(op)
+        if own is None or factor not in own.operands[1]:
+            return None
+        return Split(split.operands, split.results, own.combine, (0,) * (own.combine == "sum"))
 
     def _scan_over_rows(self, scan: Scan, position: int, rows: Rows) -> Split | None:
         """A scan whose steps take rows in turn, as `lax.map`'s do. Its carries may only sum."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.feedback import find_successors
+from jaxpipe.frontend.requests import stated_specs
 from jaxpipe.ir.analysis import uses_axis
 from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import ShardMap
@@ -29,6 +30,7 @@ def run(compilation: Compilation) -> Compilation:
             program,
             compilation.traced.leaves,
             compilation.requested_inputs,
+            stated_specs(compilation.call, compilation.options),
             {program.inputs[i] for i in find_successors(program, *trees).values()},
             None
             if given is None
