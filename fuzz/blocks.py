@@ -32,16 +32,21 @@ class Block(NamedTuple):
 
     apply: Callable[[Any, Stream], Array | Stream]
     weights: dict[str, str]
+    mixes_rows: bool
 
 
 BLOCKS: dict[str, Block] = {}
 
 
-def block(**weights: str) -> Callable[[Any], Any]:
-    """Registers a block. Each weight's shape is a string of the letters in `Layer.shapes`."""
+def block(*, mixes_rows: bool = False, **weights: str) -> Callable[[Any], Any]:
+    """Registers a block. Each weight's shape is a string of the letters in `Layer.shapes`.
+
+    It `mixes_rows` if any of its values, other than a term of the penalty that is a sum over the
+    rows, depends on several rows of the batch.
+    """
 
     def register(apply: Any) -> Any:
-        BLOCKS[apply.__name__] = Block(apply, weights)
+        BLOCKS[apply.__name__] = Block(apply, weights, mixes_rows)
         return apply
 
     return register
@@ -134,12 +139,12 @@ def layer_norm(w: Any, s: Stream) -> Stream:
     return s._replace(x=_standardized(s.x, (2,)) * (1 + w.scale) + w.bias)
 
 
-@block(scale="d")
+@block(scale="d", mixes_rows=True)
 def batch_norm(w: Any, s: Stream) -> Array:
     return _standardized(s.x, (0, 1)) * (1 + w.scale)
 
 
-@block(router="dc", up="edh", down="ehd")
+@block(router="dc", up="edh", down="ehd", mixes_rows=True)
 def experts(w: Any, s: Stream) -> Stream:
     """Top-2 routing by a dispatch mask, with a balance term."""
     scores = _scores(w, s)
@@ -152,7 +157,7 @@ def experts(w: Any, s: Stream) -> Stream:
     return s._replace(x=s.x + jnp.einsum("ble,ebld->bld", gates, h), penalty=s.penalty + balance)
 
 
-@block(router="dc", kernel="edd")
+@block(router="dc", kernel="edd", mixes_rows=True)
 def sorted_experts(w: Any, s: Stream) -> Array:
     """Top-1 routing, by sorting the tokens."""
     scores = _scores(w, s).reshape(-1, CLASSES)
@@ -176,20 +181,20 @@ def lookup(w: Any, s: Stream) -> Array:
     return w.table[s.ids] * jnp.cos(s.x)
 
 
-@block(kernel="dd")
+@block(kernel="dd", mixes_rows=True)
 def segment_sum(w: Any, s: Stream) -> Array:
     sums = jnp.zeros((CLASSES, s.x.shape[-1])).at[s.ids].add(s.x @ w.kernel)
     return jnp.tanh(w.pin(sums) / s.ids.size)[s.ids]
 
 
-@block(kernel="dd")
+@block(kernel="dd", mixes_rows=True)
 def reshapes(w: Any, s: Stream) -> Array:
     rows, length, width = s.x.shape
     h = w.pin((s.x.reshape(-1, width) @ w.kernel).reshape(rows, width, length))
     return jnp.tanh(h).swapaxes(0, 1).reshape(s.x.shape)
 
 
-@block(kernel="dd")
+@block(kernel="dd", mixes_rows=True)
 def slices(w: Any, s: Stream) -> Array:
     h = jnp.pad((s.x @ w.kernel)[:, 1:], ((0, 0), (0, 1), (0, 0)))
     h = jnp.concatenate([h[..., :3][..., ::-1], h[..., 3:], h[..., :0]], -1)
@@ -210,14 +215,14 @@ def recurrence(w: Any, s: Stream) -> Array:
     return lax.scan(cell, jnp.zeros_like(s.x[:, 0]), s.x.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
-@block(up="dh", down="hd", scale="d")
+@block(up="dh", down="hd", scale="d", mixes_rows=True)
 def cond(w: Any, s: Stream) -> Array:
     """Micro-batches take different branches."""
     odd = _apart(s.ids.sum() % 2, s.x.mean()) > 0.5
     return lax.cond(odd, lambda x: jnp.tanh(x @ w.up) @ w.down, lambda x: x * w.scale, s.x)
 
 
-@block(kernel="dd", scale="d")
+@block(kernel="dd", scale="d", mixes_rows=True)
 def while_loop(w: Any, s: Stream) -> Array:
     """Micro-batches take different numbers of turns, and no gradient passes through them."""
     turns, kernel = s.ids.sum() % 3, lax.stop_gradient(w.kernel)
@@ -259,7 +264,7 @@ def custom_vjp(w: Any, s: Stream) -> Array:
     return _product(jnp.tanh(_product(s.x, w.up)), w.down)
 
 
-@block(kernel="dd")
+@block(kernel="dd", mixes_rows=True)
 def scalar_branch(w: Any, s: Stream) -> Array:
     """A literal scalar goes through a `cond`, and then divides a sum over the rows."""
     count = lax.cond(s.ids.max() >= 0, lambda n: n + s.ids.size, lambda n: n + 1, jnp.zeros(()))
@@ -272,6 +277,56 @@ def dropout(w: Any, s: Stream) -> Stream:
     key, own = jax.random.split(s.key)
     kept = jax.random.bernoulli(own, 0.75, s.x.shape)
     return s._replace(x=s.x + jnp.where(kept, jnp.tanh(s.x @ w.kernel), 0), key=key)
+
+
+@block(kernel="dd")
+def row_keys(w: Any, s: Stream) -> Array:
+    """A key for each row, as Equinox has it."""
+
+    def noisy(x: Array, key: Array) -> Array:
+        return jnp.tanh(x @ w.kernel) * jax.random.uniform(key, x.shape)
+
+    return jax.vmap(noisy)(s.x, jax.random.split(jax.random.fold_in(s.key, 1), len(s.x)))
+
+
+@block(kernel="dd", scale="d")
+def layer_drop(w: Any, s: Stream) -> Array:
+    """The key picks one branch for all rows."""
+    kept = jax.random.bernoulli(jax.random.fold_in(s.key, 2))
+    return lax.cond(kept, lambda x: jnp.tanh(x @ w.kernel), lambda x: x * w.scale, s.x)
+
+
+@block(up="da", down="ad")
+def merged_rows(w: Any, s: Stream) -> Array:
+    """The rows are merged with the positions, and then with two heads."""
+    rows, length, width = s.x.shape
+    h = w.pin(s.x.reshape(-1, width) @ w.up).reshape(rows, length, 2, -1)
+    h = h.swapaxes(1, 2).reshape(2 * rows, length, -1)
+    h = jnp.tanh(h @ h.mT / 4) @ h / length
+    return h.reshape(rows, 2, length, -1).swapaxes(1, 2).reshape(rows, length, -1) @ w.down
+
+
+@block(kernel="dd")
+def time_major(w: Any, s: Stream) -> Array:
+    """The rows are the minor part of a merged axis, so consecutive ones don't lie together."""
+    x = s.x.swapaxes(0, 1)
+    h = jnp.tanh(x.reshape(-1, x.shape[-1]) @ w.kernel)
+    return h.reshape(x.shape).swapaxes(0, 1)
+
+
+@block(kernel="da", mixes_rows=True)
+def contrastive(w: Any, s: Stream) -> Stream:
+    z = jnp.tanh(s.x @ w.kernel)
+    matches = jnp.diagonal(jax.nn.log_softmax(0.25 * z[:, 0] @ z[:, -1].T))
+    return s._replace(penalty=s.penalty - 0.1 * matches.mean())
+
+
+@block(kernel="dd", mixes_rows=True)
+def capacity(w: Any, s: Stream) -> Array:
+    """Each class takes its first few tokens, and drops the rest."""
+    chosen = jax.nn.one_hot(s.ids.ravel(), CLASSES, dtype="int32")
+    places = (jnp.cumsum(chosen, 0) * chosen).sum(-1).reshape(s.ids.shape)
+    return jnp.where(places[..., None] <= 1 + s.ids.size // CLASSES, jnp.tanh(s.x @ w.kernel), 0)
 
 
 @block(gate="", unread="dd")

@@ -30,6 +30,8 @@ class Layer:
     """Whether `boundary` comes before it: in a stack, before each of its layers."""
     pin: Spec | None = None
     inner_pin: Spec | None = None
+    by_row: bool = False
+    """Whether the block sees each row alone, under `vmap`, so that it can't mix rows."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         sizes = {"d": self.width, "o": self.out, "h": self.hidden, "1": 1, "3": 3}
@@ -46,9 +48,15 @@ class Model:
     vocabulary: int
     head: str
     head_marked: bool
+    label_lookup: str
+    """How a cross-entropy finds each label's log-probability."""
     weight_penalty: bool
     aux: dict[str, str]
-    """The name of each aux output's reduction."""
+    """The name of each aux output's reduction: over micro-batches, or in a plain step over rows."""
+
+    @property
+    def mixes_rows(self) -> bool:
+        return any(BLOCKS[layer.block].mixes_rows and not layer.by_row for layer in self.layers)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each weight's shape, by a path that starts with its argument: "params" or "frozen"."""
@@ -65,8 +73,24 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Plain:
+    """A step written for the whole batch, which `parallelize` cuts into micro-batches."""
+
+    gradient: str
+    """The function of JAX that takes it."""
+    summed: bool
+    """Whether the loss is a sum, which with its gradient is divided by the count afterwards."""
+    names_batch: bool
+    """Whether `split_argnums` is given."""
+    time_major: tuple[str, ...]
+    """The batch's leaves that are passed transposed, with a spec that shows their rows."""
+
+
+@dataclass(frozen=True)
 class Case:
     seed: int
+    plain: Plain | None
+    """None for a step that uses `jp.value_and_grad`."""
     model: Model
     mesh: dict[str, int]
     explicit_axes: bool
@@ -101,7 +125,7 @@ class Case:
     overflow: bool
     """Whether the optimizer is shown an infinite gradient in the first step."""
     specs: dict[str, Spec] = field(default_factory=dict)
-    """By the paths of `Model.shapes`, and "batch/tokens" and "batch/mask"."""
+    """By the paths of `Model.shapes`, and "batch/tokens" and "batch/mask" with their rows first."""
 
     def __str__(self) -> str:
         model = _fields(self.model, "layers")

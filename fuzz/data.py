@@ -44,6 +44,8 @@ def inputs(case: Case, step: int) -> tuple[Any, Any, float]:
     mask = rng.uniform(size=shape) < np.repeat(shares, case.rows // case.microbatches)[:, None]
     mask[rng.randint(case.rows), 0] = True
     batch = {"tokens": rng.randint(case.model.vocabulary, size=shape, dtype="int32"), "mask": mask}
+    if case.plain:
+        batch |= {name: batch[name].T for name in case.plain.time_major}
     key: Any = rng.randint(2**32, size=2, dtype="uint32")
     spike = np.inf if case.overflow and step == 0 else 0.0
     return batch, key if case.raw_key else jax.random.wrap_key_data(key), spike

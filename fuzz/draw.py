@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from fuzz import layouts
 from fuzz.blocks import BLOCKS
-from fuzz.case import Case, Layer, Model
+from fuzz.case import Case, Layer, Model, Plain
 from fuzz.dice import Dice
-from fuzz.model import AUX, WRAPPERS
+from fuzz.model import AUX, LABEL_LOOKUPS, REDUCTIONS, WRAPPERS
 from fuzz.optimizers import OPTIMIZERS
 from fuzz.schedules import draw_schedule
 
-REDUCTIONS = "stack", "concat", "mean", "sum", "max", "min", "last"
+GRADIENTS = "value_and_grad", "grad", "vjp"
 HEADS = "softmax", "tied", "regression"
 
 OPTIONS: dict[str, dict] = {
@@ -56,6 +56,7 @@ def draw(seed: int) -> Case:
     can_zero = [axis for axis in mesh if axis != "pipe"]
     case = Case(
         seed=seed,
+        plain=None,
         model=model,
         mesh=mesh,
         microbatches=microbatches,
@@ -67,7 +68,31 @@ def draw(seed: int) -> Case:
         overflow=skips and dice.chance(0.5),
         **options,
     )
-    return replace(case, specs=layouts.draw_specs(Dice(seed, "specs"), case))
+    case = replace(case, specs=layouts.draw_specs(Dice(seed, "specs"), case))
+    dice = Dice(seed, "plain")
+    return _as_plain(dice, case) if dice.chance(0.5) else case
+
+
+def _as_plain(dice: Dice, case: Case) -> Case:
+    """The case as a plain step. Most have their rows kept apart, and must be accepted."""
+    layers = case.model.layers
+    if dice.chance(0.8):
+        layers = tuple(map(_rows_apart, layers))
+    shown = [x for x in ("tokens", "mask") if case.specs.get(f"batch/{x}") == (("data",), ())]
+    plain = Plain(
+        gradient=dice.pick(GRADIENTS),
+        summed=dice.chance(0.3) and case.dtype != "float16",  # A scaled sum would overflow.
+        names_batch=dice.chance(0.5),
+        time_major=tuple(name for name in shown if dice.chance(0.3)),
+    )
+    model = replace(case.model, layers=layers)
+    return replace(case, plain=plain, model=model, weighted=dice.chance(0.6))
+
+
+def _rows_apart(layer: Layer) -> Layer:
+    if layer.block == "sorted_experts":  # `ragged_dot` can't run under `vmap`.
+        layer = replace(layer, block="experts")
+    return replace(layer, by_row=BLOCKS[layer.block].mixes_rows)
 
 
 def _model(dice: Dice, mesh: dict[str, int], chunks: int, layout: str) -> Model:
@@ -97,6 +122,7 @@ def _model(dice: Dice, mesh: dict[str, int], chunks: int, layout: str) -> Model:
         vocabulary=dice.pick([16, 16, 12, 11, 768]),
         head=dice.pick(HEADS),
         head_marked=marks,
+        label_lookup=dice.pick(LABEL_LOOKUPS),
         weight_penalty=dice.chance(0.15),
         aux={name: dice.pick(REDUCTIONS) for name in AUX if dice.chance(0.25)},
     )

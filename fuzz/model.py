@@ -42,6 +42,27 @@ AUX: dict[str, Callable[[list[Stream], Array], Array]] = {
     "flags": lambda streams, losses: streams[-1].ids[0] > 1,
 }
 
+# What each reduction does to axis 0 of an aux output. In a plain step, that is mostly the rows.
+REDUCTIONS: dict[str, Callable[[Array], Array]] = {
+    "stack": lambda x: x,
+    "concat": lambda x: x.reshape(-1, *x.shape[2:]),
+    "mean": lambda x: x.mean(0),
+    "sum": lambda x: x.sum(0),
+    "max": lambda x: x.max(0),
+    "min": lambda x: x.min(0),
+    "last": lambda x: x[-1],
+}
+
+# From log-probabilities and labels, both [rows, length, ...].
+LABEL_LOOKUPS: dict[str, Callable[[Array, Array], Array]] = {
+    "take_along_axis": lambda logp, y: jnp.take_along_axis(logp, y[..., None], -1)[..., 0],
+    "one_hot": lambda logp, y: (logp * jax.nn.one_hot(y, logp.shape[-1])).sum(-1),
+    "arange": lambda logp, y: logp[jnp.arange(len(y))[:, None], jnp.arange(y.shape[1]), y],
+    "flat_arange": lambda logp, y: logp.reshape(y.size, -1)[jnp.arange(y.size), y.ravel()].reshape(
+        y.shape
+    ),
+}
+
 
 class Marks(NamedTuple):
     boundary: Callable[[Any], Any] = lambda x: x
@@ -69,17 +90,27 @@ def make_loss(case: Case, marks: Marks) -> Callable[..., tuple[Array, dict[str, 
 
         x = marks.boundary(streams[-1].x) if model.head_marked else streams[-1].x
         losses = _token_losses(case, params, x, (tokens + streams[-1].ids + 1) % model.vocabulary)
-        # Where a micro-batch has no token, this is a NaN, which its weight of 0 must keep out.
-        loss = losses.mean(where=batch["mask"] if case.weighted else None) + streams[-1].penalty
+        mask, penalty = batch["mask"] if case.weighted else None, streams[-1].penalty
         if model.weight_penalty:
-            loss += 1e-3 * sum(jnp.sum(w * w) for w in jax.tree.leaves(params))
-        return loss, {name: AUX[name](streams, losses) for name in model.aux}
+            penalty += 1e-3 * sum(jnp.sum(w * w) for w in jax.tree.leaves(params))
+        aux = {name: AUX[name](streams, losses) for name in model.aux}
+        if case.plain:
+            aux = {name: REDUCTIONS[model.aux[name]](jnp.atleast_1d(x)) for name, x in aux.items()}
+        if case.plain and case.plain.summed:
+            return losses.sum(where=mask) + penalty * loss_count(case, batch), aux
+        # Where a micro-batch has no token, this is a NaN, which its weight of 0 must keep out.
+        return losses.mean(where=mask) + penalty, aux
 
     return loss_fn
 
 
 def token_count(batch: Any) -> Array:
     return batch["mask"].sum()
+
+
+def loss_count(case: Case, batch: Any) -> Array | int:
+    """How many tokens the loss is a mean of."""
+    return token_count(batch) if case.weighted else batch["mask"].size
 
 
 def _run(layer: Layer, marks: Marks, stream: Stream, weights: Any) -> Stream:
@@ -90,15 +121,32 @@ def _run(layer: Layer, marks: Marks, stream: Stream, weights: Any) -> Stream:
         if layer.marked:
             stream = stream._replace(x=marks.boundary(stream.x))
         w = SimpleNamespace(**weights, pin=functools.partial(pinned, layer.inner_pin))
-        result = BLOCKS[layer.block].apply(w, stream)
-        if not isinstance(result, Stream):
-            result = stream._replace(x=0.9 * stream.x + 0.5 * result)
+        apply = functools.partial(_apply, layer.block, w)
+        result = _by_row(apply, stream) if layer.by_row else apply(stream)
         return result._replace(x=pinned(layer.pin, result.x))
 
     run = (WRAPPERS | {"kernel": marks.kernel})[layer.wrapper](one) if layer.wrapper else one
     for _ in layer.stack:
         run = functools.partial(_scan, run)
     return run(stream, weights)
+
+
+def _apply(block: str, w: Any, stream: Stream) -> Stream:
+    result = BLOCKS[block].apply(w, stream)
+    if isinstance(result, Stream):
+        return result
+    return stream._replace(x=0.9 * stream.x + 0.5 * result)
+
+
+def _by_row(apply: Callable[[Stream], Stream], stream: Stream) -> Stream:
+    """`apply` on each row as a batch of its own, with the mean of the rows' penalties."""
+
+    def one(x: Array, ids: Array) -> tuple[Array, Array, Array]:
+        row = apply(Stream(x[None], ids[None], jnp.zeros(()), stream.key))
+        return row.x[0], row.ids[0], row.penalty
+
+    x, ids, penalties = jax.vmap(one)(stream.x, stream.ids)
+    return Stream(x, ids, stream.penalty + penalties.mean(), stream.key)
 
 
 def _scan(run: Callable[[Stream, Any], Stream], stream: Stream, weights: Any) -> Stream:
@@ -116,4 +164,4 @@ def _token_losses(case: Case, params: Any, x: Array, labels: Array) -> Array:
         logits = x @ params["head"]
     if case.model.head == "regression":
         return jnp.mean((logits - labels[..., None] % 2 - 0.5) ** 2, -1)
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
+    return -LABEL_LOOKUPS[case.model.label_lookup](jax.nn.log_softmax(logits), labels)

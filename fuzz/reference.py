@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from fuzz import plain
 from fuzz.case import Case
 from fuzz.data import spiked
-from fuzz.model import Marks, make_loss, token_count
+from fuzz.model import REDUCTIONS, Marks, make_loss, token_count
 from fuzz.optimizers import GROWTH_INTERVAL, OPTIMIZERS
 
 
@@ -22,7 +23,9 @@ def make_reference(case: Case) -> Callable[..., dict[str, Any]]:
     def step(
         params: Any, state: Any, frozen: Any, batch: Any, key: Array, spike: Any, rounded_grads: Any
     ) -> dict[str, Any]:
-        loss, aux, grads = _over_microbatches(case, params, frozen, batch, key)
+        differentiate = plain.differentiate if case.plain else _over_microbatches
+        loss_fn = make_loss(case, Marks())
+        (loss, aux), grads = differentiate(case, loss_fn, params, frozen, batch, key)
         seen = grads if rounded_grads is None else rounded_grads
         seen = spiked(seen, spike) if case.overflow else seen
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(seen)]).all()
@@ -39,9 +42,11 @@ def make_reference(case: Case) -> Callable[..., dict[str, Any]]:
     return step
 
 
-def _over_microbatches(case: Case, params: Any, frozen: Any, batch: Any, key: Array) -> Any:
+def _over_microbatches(
+    case: Case, loss_fn: Callable[..., Any], params: Any, frozen: Any, batch: Any, key: Array
+) -> Any:
     count = case.microbatches
-    grad_fn = jax.value_and_grad(make_loss(case, Marks()), has_aux=True)
+    grad_fn = jax.value_and_grad(loss_fn, has_aux=True)
 
     def one(item: Any) -> Any:
         index, part = item
@@ -55,17 +60,9 @@ def _over_microbatches(case: Case, params: Any, frozen: Any, batch: Any, key: Ar
         shares = (weights / weights.sum()).reshape(count, *[1] * (x.ndim - 1))
         return jnp.where(shares > 0, shares * x, 0).sum(0)
 
-    reductions: dict[str, Callable[[Array], Array]] = {
-        "stack": lambda x: x,
-        "concat": lambda x: x.reshape(-1, *x.shape[2:]),
-        "mean": mean,
-        "sum": lambda x: x.sum(0),
-        "max": lambda x: x.max(0),
-        "min": lambda x: x.min(0),
-        "last": lambda x: x[-1],
-    }
+    reductions = REDUCTIONS | {"mean": mean}
     aux = {name: reductions[case.model.aux[name]](x) for name, x in aux.items()}
-    return mean(losses), aux, jax.tree.map(mean, grads)
+    return (mean(losses), aux), jax.tree.map(mean, grads)
 
 
 def _next_scale(old: dict[str, Array], finite: Array) -> dict[str, Array]:

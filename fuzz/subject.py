@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import optax
 from jax.sharding import AxisType, Mesh
 
 import jaxpipe as jp
+from fuzz import plain
 from fuzz.case import Case
 from fuzz.data import nested, spiked
 from fuzz.model import Marks, make_loss, partition_spec, token_count
@@ -38,10 +40,7 @@ def make_train_step(case: Case) -> Any:
     def train(params: Any, state: Any, frozen: Any, batch: Any, key: Any, spike: Any) -> Any:
         scale = LOSS_SCALE if case.scaling == "fixed" else None
         scale = state.scale if case.scaling == "dynamic" else scale
-        grad_fn = jp.value_and_grad(
-            _loss(case), has_aux=True, reduce=case.model.aux, loss_scale=scale, **_loop(case)
-        )
-        (loss, aux), grads = grad_fn(params, frozen, batch, _keys(case, key))
+        (loss, aux), grads = _differentiate(case, scale)(params, frozen, batch, _keys(case, key))
         results = {"loss": loss, "aux": aux, "grads": grads}
         if case.evaluation == "same_step":
             results["evaluation"] = _evaluate(case)(params, frozen, batch, key)
@@ -55,30 +54,41 @@ def make_train_step(case: Case) -> Any:
         zero_axis=case.zero_axis,
         remat=getattr(jax.checkpoint_policies, r) if isinstance(r := case.remat, str) else r,
         donate_argnums=(0, 1) if case.donate else (),
-        **_pipeline(case),
+        **_pipeline(case, batch_argnum=3),
     )(train)
 
 
 def make_evaluation_step(case: Case) -> Any:
     """It has no specs for the trained weights, which it takes where the train step left them."""
     in_specs = None, _specs(case, "frozen"), _specs(case, "batch"), None
-    return jp.parallelize(in_specs=in_specs, **_pipeline(case))(_evaluate(case))
+    return jp.parallelize(in_specs=in_specs, **_pipeline(case, batch_argnum=2))(_evaluate(case))
 
 
 def _loss(case: Case) -> Callable[..., Any]:
-    plain = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel))
+    marked = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel))
 
     def loss_fn(params: Any, frozen: Any, batch: Any, keys: Any) -> Any:
-        return plain(params, frozen, batch, keys["dropout"] if case.key_in_tree else keys)
+        return marked(params, frozen, batch, keys["dropout"] if case.key_in_tree else keys)
 
     if case.dtype == "float32":
         return loss_fn
     return jp.autocast(loss_fn, jax.numpy.dtype(case.dtype), level=case.level)
 
 
+def _differentiate(case: Case, scale: Any) -> Callable[..., Any]:
+    if case.plain:
+        return partial(plain.differentiate, case, _loss(case), scale=scale)
+    return jp.value_and_grad(
+        _loss(case), has_aux=True, reduce=case.model.aux, loss_scale=scale, **_loop(case)
+    )
+
+
 def _evaluate(case: Case) -> Callable[..., Any]:
-    loop = jp.microbatched(_loss(case), reduce=("mean", case.model.aux), **_loop(case))
-    return lambda params, frozen, batch, key: loop(params, frozen, batch, _keys(case, key))
+    if case.plain:
+        run = partial(plain.evaluate, case, _loss(case))
+    else:
+        run = jp.microbatched(_loss(case), reduce=("mean", case.model.aux), **_loop(case))
+    return lambda params, frozen, batch, key: run(params, frozen, batch, _keys(case, key))
 
 
 def _keys(case: Case, key: Any) -> Any:
@@ -108,9 +118,12 @@ def _mesh(case: Case) -> Mesh:
     return mesh
 
 
-def _pipeline(case: Case) -> dict[str, Any]:
+def _pipeline(case: Case, batch_argnum: int) -> dict[str, Any]:
     schedule = case.schedule if isinstance(case.schedule, str) else jp.Schedule(case.schedule)
     chosen = {"schedule": schedule, "chunks": case.chunks, "cut": case.cut}
+    if case.plain:
+        split = batch_argnum if case.plain.names_batch else None
+        chosen |= {"microbatches": case.microbatches, "split_argnums": split}
     return {"mesh": _mesh(case), "hardware": _hardware(case), "span": case.span, **chosen}
 
 
@@ -123,7 +136,9 @@ def _hardware(case: Case) -> Any:
 
 def _specs(case: Case, argument: str) -> Any:
     prefix = f"{argument}/"
-    given = {k: partition_spec(v) for k, v in case.specs.items() if k.startswith(prefix)}
+    transposed = [f"batch/{name}" for name in case.plain.time_major] if case.plain else []
+    specs = case.specs | {path: case.specs[path][::-1] for path in transposed}
+    given = {k: partition_spec(v) for k, v in specs.items() if k.startswith(prefix)}
     if not given:
         return None
     if case.specs_as_rules:

@@ -6,6 +6,7 @@ import os
 import time
 import traceback
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def judge(case: Case) -> Outcome:
         outcome.verdict, outcome.detail = "mismatch", str(mismatch)
     except Exception as error:
         # A step that has been lowered has been accepted, and must also take its own results.
-        if outcome.program is None and is_refusal(error):
+        if outcome.program is None and is_refusal(error) and may_refuse(case, error):
             outcome.verdict, outcome.detail = "refused", str(error)
         else:
             outcome.verdict, outcome.detail = "error", traceback.format_exc()
@@ -42,6 +43,23 @@ def judge(case: Case) -> Outcome:
 def is_refusal(error: Exception) -> bool:
     internal = type(error).__name__ == "BrokenProgram" or "bug in jaxpipe" in str(error)
     return isinstance(error, jp.JaxpipeError) and not internal
+
+
+def may_refuse(case: Case, refusal: Exception) -> bool:
+    """A plain step may be refused for rows that interact, or if its other form is refused too."""
+    if not case.plain:
+        return True
+    if "jp.value_and_grad" in str(refusal):
+        return case.model.mixes_rows
+    other = replace(case, plain=None)
+    params, frozen = data.weights(other)
+    state = jax.eval_shape(subject.make_optimizer(other).init, params)
+    try:
+        with warnings.catch_warnings(action="ignore", category=jp.JaxpipeWarning):
+            subject.make_train_step(other).lower(params, state, frozen, *data.inputs(other, 0))
+    except Exception as error:
+        return is_refusal(error)
+    return False
 
 
 def _run(case: Case, outcome: Outcome) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -11,14 +12,15 @@ import numpy as np
 import pytest
 
 import jaxpipe as jp
-from fuzz import runner
+from fuzz import data, runner
 from fuzz.__main__ import report, seeds
 from fuzz.blocks import BLOCKS
+from fuzz.case import Layer
 from fuzz.compare import Mismatch, Tolerance, compare
-from fuzz.draw import HEADS, OPTIONS, REDUCTIONS, draw
-from fuzz.model import AUX, WRAPPERS
+from fuzz.draw import GRADIENTS, HEADS, OPTIONS, draw
+from fuzz.model import AUX, LABEL_LOOKUPS, REDUCTIONS, WRAPPERS, Marks, make_loss
 from fuzz.schedules import DEFAULT_CHUNKS
-from fuzz.trial import is_refusal
+from fuzz.trial import is_refusal, may_refuse
 
 ROOT = Path(__file__).parent.parent
 
@@ -54,13 +56,16 @@ def test_a_seed_draws_the_same_case_in_every_process():
     assert fuzz("--seeds", "0:100", "--show", PYTHONHASHSEED="1").stdout == here
 
 
-def test_seeds_cover_every_block_and_option():
-    cases = list(map(draw, range(500)))
+def seen(items, name):
+    return {getattr(item, name) for item in items}
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_seeds_cover_every_block_and_option(plain):
+    cases = [case for case in map(draw, range(1000)) if bool(case.plain) == plain]
+    assert 450 < len(cases) < 550
     models = [case.model for case in cases]
     layers = [layer for model in models for layer in model.layers]
-
-    def seen(items, name):
-        return {getattr(item, name) for item in items}
 
     for name, odds in OPTIONS.items():
         assert seen(cases, name) == set(odds), name
@@ -72,6 +77,7 @@ def test_seeds_cover_every_block_and_option():
         assert set(map(bool, seen(layers, name))) == {False, True}, name
     assert any(layer.owner != i for model in models for i, layer in enumerate(model.layers))
     assert seen(models, "head") == set(HEADS)
+    assert seen(models, "label_lookup") == set(LABEL_LOOKUPS)
     assert {name for model in models for name in model.aux} == set(AUX)
     assert {name for model in models for name in model.aux.values()} == set(REDUCTIONS)
     assert seen(cases, "schedule") > set(DEFAULT_CHUNKS)
@@ -81,6 +87,36 @@ def test_seeds_cover_every_block_and_option():
     assert {type(case.cut) for case in cases} == {str, list, dict}
     assert {case.mesh.get("pipe") for case in cases} == {None, 1, 2, 3, 4}
     assert {next(iter(case.mesh)) for case in cases} == {"pipe", "data", "model"}
+
+
+def test_seeds_cover_every_kind_of_plain_step():
+    cases = [case for case in map(draw, range(500)) if case.plain]
+    kinds = [case.plain for case in cases]
+    assert seen(kinds, "gradient") == set(GRADIENTS)
+    assert seen(kinds, "summed") == seen(kinds, "names_batch") == {False, True}
+    assert seen(kinds, "time_major") == {(), ("tokens",), ("mask",), ("tokens", "mask")}
+    assert 0.05 < np.mean([case.model.mixes_rows for case in cases]) < 0.25
+
+
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "sorted_experts"])
+def test_a_row_ignores_the_others_in_a_model_that_must_be_accepted(name):
+    case = next(case for case in map(draw, range(100)) if not case.plain and case.rows >= 8)
+    layer = Layer(name, 8, 8, 8, owner=0, by_row=BLOCKS[name].mixes_rows)
+    model = replace(case.model, layers=(layer,), length=4, aux={"row_losses": "stack"})
+    case = replace(case, model=model)
+    loss_fn = jax.jit(make_loss(case, Marks()))
+    (batch, key, _), (other, _, _) = data.inputs(case, 0), data.inputs(case, 1)
+    other["tokens"][1] = batch["tokens"][1]
+    a, b = (loss_fn(*data.weights(case), each, key)[1]["row_losses"] for each in (batch, other))
+    np.testing.assert_allclose(a[1], b[1], rtol=1e-6)
+
+
+def test_a_plain_step_may_be_refused_only_if_its_rows_interact():
+    by_mixing = {case.model.mixes_rows: case for case in map(draw, range(100)) if case.plain}
+    refusal = jp.JaxpipeError("The rows interact. Use jp.value_and_grad.")
+    assert may_refuse(by_mixing[True], refusal)
+    assert not may_refuse(by_mixing[False], refusal)
+    assert not may_refuse(by_mixing[False], jp.JaxpipeError("Use fewer ranks."))
 
 
 def test_a_hang_and_an_abort_are_failures_and_the_run_goes_on(capsys):
