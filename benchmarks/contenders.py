@@ -137,8 +137,15 @@ def placed(step: jp.Step, args: Any) -> Contender:
     return Contender(step, state, batch, step.lower(*state, batch).compile())
 
 
-def decorated(loss_fn: Any, microbatches: int, mesh: Mesh, **options: Any) -> jp.Step:
-    step = train_step(jp.value_and_grad(loss_fn, microbatches=microbatches))
+def decorated(
+    loss_fn: Any, microbatches: int, mesh: Mesh, plain: bool = False, **options: Any
+) -> jp.Step:
+    """A `plain` step uses `jax.value_and_grad` on the whole batch, and `parallelize` cuts it."""
+    if plain:
+        step = train_step(jax.value_and_grad(loss_fn))
+        options["microbatches"] = microbatches
+    else:
+        step = train_step(jp.value_and_grad(loss_fn, microbatches=microbatches))
     return jp.parallelize(mesh, donate_argnums=(0, 1), **options)(step)
 
 

@@ -34,10 +34,14 @@ def run(options: Namespace) -> Iterator[Table]:
         }
 
     narrow_loss = jp.autocast(model.loss, jnp.bfloat16, level="O2")
-    plain = measure("interleaved", model.loss, 8, schedule="interleaved")
+    wide = measure("interleaved", model.loss, 8, schedule="interleaved")
     narrow = measure("interleaved, bfloat16 O2", narrow_loss, 8, schedule="interleaved")
     remat = measure("interleaved, remat", model.loss, 8, schedule="interleaved", remat=True)
     long = measure("auto, chunks=2", model.loss, 32)
+    plain, plain_long = (
+        measure("interleaved, plain step", model.loss, count, schedule="interleaved", plain=True)
+        for count in (8, 32)
+    )
     peer = contenders.grad_pipeline(model, 32, mesh, remat=False).temporary_bytes / MIB
     grad = {"step": "jax.grad pipeline", "micro-batches": 32, "temp MiB": peer}
     progress("")
@@ -46,16 +50,18 @@ def run(options: Namespace) -> Iterator[Table]:
         return Target(name, row[column] / other[column], "at most", bound)
 
     targets = [
-        target("O2 hand-offs against float32", narrow, plain, "hand-off MiB", 0.5),
-        target("O2 stash against float32", narrow, plain, "stash MiB", 0.65),
-        target("remat, temporary memory against none", remat, plain, "temp MiB", 0.35),
+        target("O2 hand-offs against float32", narrow, wide, "hand-off MiB", 0.5),
+        target("O2 stash against float32", narrow, wide, "stash MiB", 0.65),
+        target("remat, temporary memory against none", remat, wide, "temp MiB", 0.35),
         target("auto, temporary memory against jax.grad", long, grad, "temp MiB", 0.12),
+        target("plain step, against jp.value_and_grad", plain, wide, "temp MiB", 1.05),
+        target("plain step, 32 micro-batches against 8", plain_long, plain, "temp MiB", 1.05),
     ]
     notes = [
         "Hand-offs are the permutes in one iteration of the lowered loop, and the stash is the",
         "plan's. Temporary memory is the compiled program's. A CPU widens some 16-bit values.",
     ]
-    rows = [plain, narrow, remat, long, grad]
+    rows = [wide, narrow, remat, plain, plain_long, long, grad]
     yield Table("Memory on each device: transformer, 2 ranks", rows, targets, notes)
 
 

@@ -26,12 +26,13 @@ BOTH = "jax.jit, on each core"
 GRAD, GRAD_REMAT = "jax.grad pipeline", "jax.grad pipeline, remat"
 FSDP, FSDP_ACCUMULATED = "FSDP, whole batch", "FSDP, accumulated"
 TORCH_PLAIN, TORCH = "torch, one device", "torch pipeline"
-AUTO = "auto, chunks=2"
+AUTO, AUTO_PLAIN = "auto, chunks=2", "auto, chunks=2, plain step"
 SCHEDULES = {
     **{name: {"schedule": name} for name in ("gpipe", "eager_1f1b", "1f1b", "zb_h1")},
     **{name: {"schedule": name} for name in ("interleaved", "zb_interleaved", "zb_v", "v_half")},
     "1f1b, chunks=2": {"schedule": "1f1b", "chunks": 2},
     AUTO: {"schedule": "auto", "chunks": 2},
+    AUTO_PLAIN: {"schedule": "auto", "chunks": 2, "plain": True},
 }
 CONTROL = "control"
 """A second copy of one schedule, which is built, compiled and placed on its own."""
@@ -185,6 +186,11 @@ def _targets(
         speed = Spread.of(_fastest(seconds, GRAD, GRAD_REMAT) / seconds[AUTO])
         label = "auto, speed against the faster jax.grad"
         yield Target(label, speed, "at least", LEADS[model_name])
+    if ran(AUTO, AUTO_PLAIN):
+        time = Spread.of(seconds[AUTO_PLAIN] / seconds[AUTO])
+        memory = rows[AUTO_PLAIN]["temp MiB"] / rows[AUTO]["temp MiB"]
+        yield Target("plain step, time against jp.value_and_grad", time, "at most", 1.05)
+        yield Target("plain step, memory against jp.value_and_grad", memory, "at most", 1.05)
     if model_name != "transformer":
         return
     if ran("interleaved", GRAD):
@@ -217,7 +223,7 @@ def _choices(plans: Mapping[str, Any]) -> list[str]:
     return [
         name
         for name, plan in plans.items()
-        if name != AUTO
+        if name not in (AUTO, AUTO_PLAIN)
         and len(plan.table.placement) == len(bound.table.placement)
         and plan.allocation.nbytes <= bound.allocation.nbytes
     ]

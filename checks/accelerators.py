@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=llama.SMALL, default=llama.SMALL)
     parser.add_argument("--no-remat", action="store_true", help="no jax.checkpoint on the layers")
     parser.add_argument("--stacked", action="store_true", help="scan over the layers")
+    parser.add_argument("--plain", action="store_true", help="a step with jax.value_and_grad")
     parser.add_argument("--schedule", default="interleaved")
     parser.add_argument("--no-flags", action="store_true", help="compile with XLA's defaults")
     parser.add_argument("--hlo", type=Path, help="save jaxpipe's compiled program here")
@@ -105,7 +106,7 @@ def check(
     if name in llama.SMALL:  # With no memory to spare, unlike ranks get flattened buffers.
         hardware = replace(jp.Hardware.named(cluster.chip.lower()), memory=2**20)
         chosen |= {"span": name == "spanning", "hardware": hardware}
-    step = contenders.decorated(model.loss, microbatches, mesh, **chosen)
+    step = contenders.decorated(model.loss, microbatches, mesh, options.plain, **chosen)
     args = params, jax.eval_shape(OPTIMIZER.init, params), batch
     ours = compile_and_report(f"jaxpipe, {options.schedule}", partial(step.lower, *args), flags)
     if options.hlo:
@@ -122,8 +123,8 @@ def check(
 
     # The 8B's weights and activations don't fit on one chip, so its baseline is left out.
     gradient = peers.accumulated(model.loss, microbatches)
-    plain = None if options.full else estimates.on_one_chip(gradient, params, batch, mesh, flags)
-    work = estimates.report(step, args, module, plain)
+    alone = None if options.full else estimates.on_one_chip(gradient, params, batch, mesh, flags)
+    work = estimates.report(step, args, module, alone)
     is_default = not (options.no_remat or options.stacked or options.no_flags)
     if name in llama.SMALL and is_default and options.schedule == "interleaved":
         passed &= report(inspect_work(work, WORK[options.platform].get(name)))
