@@ -48,6 +48,10 @@ def draw(seed: int) -> Case:
     microbatches = dice.pick([1, 2, 2, 3, 3, 4, 4, 5, 6, 8])
     schedule, chunks, total = draw_schedule(dice, mesh.get("pipe", 1), microbatches)
     model = _model(Dice(seed, "model"), mesh, total, options["layout"])
+    dice = Dice(seed, "plain")
+    is_plain = dice.chance(0.5)
+    if is_plain and dice.chance(0.8):  # Then it must be accepted.
+        model = replace(model, layers=tuple(map(_rows_apart, model.layers)))
 
     dice = Dice(seed, "rest")
     if options["dtype"] == "float16":  # Small gradients would underflow without a scale.
@@ -69,15 +73,10 @@ def draw(seed: int) -> Case:
         **options,
     )
     case = replace(case, specs=layouts.draw_specs(Dice(seed, "specs"), case))
-    dice = Dice(seed, "plain")
-    return _as_plain(dice, case) if dice.chance(0.5) else case
+    return _as_plain(Dice(seed, "plain step"), case) if is_plain else case
 
 
 def _as_plain(dice: Dice, case: Case) -> Case:
-    """The case as a plain step. Most have their rows kept apart, and must be accepted."""
-    layers = case.model.layers
-    if dice.chance(0.8):
-        layers = tuple(map(_rows_apart, layers))
     shown = [x for x in ("tokens", "mask") if case.specs.get(f"batch/{x}") == (("data",), ())]
     plain = Plain(
         gradient=dice.pick(GRADIENTS),
@@ -85,8 +84,7 @@ def _as_plain(dice: Dice, case: Case) -> Case:
         names_batch=dice.chance(0.5),
         time_major=tuple(name for name in shown if dice.chance(0.3)),
     )
-    model = replace(case.model, layers=layers)
-    return replace(case, plain=plain, model=model, weighted=dice.chance(0.6))
+    return replace(case, plain=plain, weighted=dice.chance(0.6))
 
 
 def _rows_apart(layer: Layer) -> Layer:
