@@ -11,12 +11,20 @@ def read(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", read(page), re.DOTALL | re.MULTILINE)
+def sections(page):
+    """The text under each second-level title. What comes before the first has the title ""."""
+    parts = ["", *re.split(r"^## (.*)\n", read(page), flags=re.MULTILINE)]
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def run(page):
-    """Runs a page's Python blocks as one script, and returns its variables."""
+def blocks(page, language, section=None):
+    """A page's code. Given a `section`, only that of the introduction and of that section."""
+    text = read(page) if section is None else sections(page)[""] + sections(page)[section]
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def run(page, section=None):
+    """Runs those Python blocks as one script, and returns its variables."""
     variables = {"__name__": "__main__"}
-    exec(compile("\n".join(blocks(page, "python")), page, "exec"), variables)
+    exec(compile("\n".join(blocks(page, "python", section)), page, "exec"), variables)
     return variables

@@ -17,8 +17,9 @@ from helpers import flax_nnx
 import jaxpipe as jp
 from jaxpipe.sharding.rules import RULES
 
-# That page needs several processes, which the multi-host tests start.
-SCRIPTS = [p for p in manual.PAGES if manual.blocks(p, "python") and p != "docs/multihost.md"]
+# The multi-host tests start the processes that one needs, and `test_porting_page` runs the other.
+ELSEWHERE = "docs/multihost.md", "docs/porting.md"
+SCRIPTS = [page for page in manual.PAGES if manual.blocks(page, "python") and page not in ELSEWHERE]
 
 
 @pytest.mark.slow

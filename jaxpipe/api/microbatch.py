@@ -59,7 +59,7 @@ def value_and_grad(
       weight: Maps a micro-batch's split arguments to a scalar, such as its token count. Loss,
         gradient and "mean" results become weighted means. Weight 0 contributes nothing.
       reduce: How `aux` combines: a prefix tree of "stack", "concat", "mean", "sum", "max", "min"
-        and "last".
+        and "last". An integer counter wants "last", since its mean is a float.
       loss_scale: Scales the backward pass. The loss and the gradient come back unscaled.
       grad_dtype: The gradient's type. By default the parameter's, and at least float32 if
         `loss_scale` is given.
