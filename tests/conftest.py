@@ -9,3 +9,6 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
+
+# Their libraries need an environment of their own, which `make test-porting` sets up.
+collect_ignore = ["porting"]
