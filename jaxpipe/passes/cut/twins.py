@@ -52,7 +52,8 @@ def with_shared_weights(
     twins, can_move = find_twins(body, shared), movable(body.ops, shared, active)
     stacks = {value for scan in body.find(Scan) for value in scan.outputs[scan.carries :]}
     forward = {v for op in body.ops if op.tag.role is not Role.BACKWARD for v in op.outputs}
-    early = forward.union(shared)
+    constants = invariant(body.ops, ())
+    early = forward.union(shared, constants)
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.tag.role is not Role.BACKWARD:
@@ -63,8 +64,10 @@ def with_shared_weights(
                 value if value in stacks else builder.add(Barrier.on([value], op.tag))[0]
                 for value in op.inputs
             ]
+        if op.is_expensive or constants.issuperset(op.inputs):
+            return None
         found = [twins.get(value) for value in op.outputs]
-        if op.is_expensive or not early.issuperset(op.inputs) or not can_move.issuperset(found):
+        if not early.issuperset(op.inputs) or not can_move.issuperset(found):
             return None
         return [twins[value] for value in op.outputs]
 
