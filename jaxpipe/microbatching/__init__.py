@@ -70,7 +70,7 @@ def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Wh
     program, sorting = _sorted(batch, with_constant_carries(batch.program), rows)
     inputs = [v for v in program.inputs if v in sorting.rows and v not in batch.state]
     wholes: list[Whole] = []
-    while sorting.looped:
+    while sorting.needs_loop:
         has_more = any(_has_rows(op, sorting) and op.holds(Trait.PRODUCT) for op in sorting.late)
         program, found = with_loop(program, sorting)
         wholes += found
@@ -90,7 +90,7 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
         found = batch.follow(program, splitter, rows)
         sort = partial(Sorting if batch.count > 1 else OneBatch, program, found, splitter)
         for weights in batch.weights(program, found):
-            if (sorting := sort(weights, set())).looped:
+            if (sorting := sort(weights, set())).needs_loop:
                 break
         if postponed := for_later_loops(program, sorting):
             sorting = sort(weights, postponed)

@@ -67,16 +67,12 @@ def free_part(op: Op, sorting: Sorting) -> Op | None:
     if isinstance(op, Barrier):
         return Alias(select(op.inputs, keep), select(op.outputs, keep), op.tag)
     read = list(map(sorting.is_free, op.body.inputs))
-    bodies = [
-        Program(
-            select(body.inputs, read),
-            tuple(filter(None, (free_part(inner, sorting) for inner in body.ops))),
-            body.outputs
-            if isinstance(op, While) and body is op.test
-            else select(body.outputs, keep),
-        )
-        for body in op.bodies
-    ]
+    bodies = []
+    for body in op.bodies:
+        ops = filter(None, (free_part(inner, sorting) for inner in body.ops))
+        is_test = isinstance(op, While) and body is op.test
+        outputs = body.outputs if is_test else select(body.outputs, keep)
+        bodies.append(Program(select(body.inputs, read), tuple(ops), outputs))
     operands, results = list(enumerate(op.body_operands())), list(enumerate(op.outputs))
     return rebuilt(op, bodies, select(operands, read), select(results, keep))
 
@@ -147,6 +143,5 @@ def _in_two(scan: Scan, sorting: Sorting) -> tuple[Op, Op]:
     fresh = {value: value.fresh() for value in (*select(body.inputs, direct), *passed)}
     *copies, ends = (substitute(op, fresh) for op in (*late, ends))
     rest = Program(tuple(fresh.values()), tuple(copies), ends.inputs)
-    return first, rebuilt(
-        scan, [rest], [*select(operands, direct), *stacks], select(results, waits)
-    )
+    operands = [*select(operands, direct), *stacks]
+    return first, rebuilt(scan, [rest], operands, select(results, waits))

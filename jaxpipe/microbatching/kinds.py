@@ -87,6 +87,10 @@ class Sorting:
         self._causes: dict[Value, Cause] = {}
         self._sort(program, None)
 
+    @property
+    def needs_loop(self) -> bool:
+        return not self.looped.isdisjoint(self._step.ops)
+
     def is_free(self, value: Value) -> bool:
         return self.kinds[value].is_free
 
@@ -223,13 +227,14 @@ class Sorting:
         for value in carries:
             if value in self.rows and self.is_free(value):
                 self.kinds[value] = Kind.ROWS
-        before = None
-        while before != (before := [self.kinds[value] for value in carries]):
+        while True:
+            before = [self.kinds[value] for value in carries]
             self._sort(op.body, way)
             for start, end in zip(carries, op.body.outputs, strict=False):
-                self._pass(
-                    op, [start, end], start, self.kinds[start].joined(self._leaving(end, start))
-                )
+                kind = self.kinds[start].joined(self._leaving(end, start))
+                self._pass(op, [start, end], start, kind)
+            if before == [self.kinds[value] for value in carries]:
+                break
         if isinstance(op, While):
             for value, like in zip(op.test.inputs, op.body.inputs, strict=True):
                 agrees = self.kinds[like] is not Kind.ROWS or self.agree(like, value)
@@ -256,9 +261,8 @@ class Sorting:
             self.looped.add(op)
             self.entered.add(op)
             return
-        cause = self._cause(
-            [*decides, *(v for x in late for v in (*x.outputs, *x.inputs)), *waiting]
-        )
+        around_late = (value for inner in late for value in (*inner.outputs, *inner.inputs))
+        cause = self._cause([*decides, *around_late, *waiting])
         self._wait(op, Cause(cause.reducer, cause.reader or op))
 
     def _entering(self, outer: Value, inner: Value) -> Kind:
@@ -312,15 +316,12 @@ def _is_vmapped(loop: While) -> bool:
     if (any_of := test.producers.get(test.outputs[0])) is None or any_of.name != "reduce_or":
         return False
     flags = computing(test, any_of.inputs[0])
-    return all(
-        op
-        and op.name == "select_n"
-        and op.inputs[1] is old
-        and computing(step, op.inputs[0]) == flags
-        for old, op in zip(
-            loop.parts(step.inputs).carries, map(step.producers.get, step.outputs), strict=True
-        )
-    )
+    for old, new in zip(loop.parts(step.inputs).carries, step.outputs, strict=True):
+        op = step.producers.get(new)
+        keeps_old = op is not None and op.name == "select_n" and op.inputs[1] is old
+        if not (op and keeps_old and computing(step, op.inputs[0]) == flags):
+            return False
+    return True
 
 
 class OneBatch(Sorting):
@@ -339,15 +340,11 @@ class OneBatch(Sorting):
             kinds = [self.kinds[value] for value in op.inputs]
             follows = not (direction(op.tag.scope) or gradients.isdisjoint(op.inputs))
             is_free = all(kind.is_free for kind in kinds)
+            is_effect = op.effect and not op.bodies
             needs_no_loop = op.effect or follows or op in self._settled
             if is_free and (needs_no_loop or batch.keys().isdisjoint(op.inputs)):
                 self._free(op)
-            elif (
-                Kind.LATE in kinds
-                or follows
-                or op in self._postponed
-                or (op.effect and not op.bodies)
-            ):
+            elif Kind.LATE in kinds or follows or is_effect or op in self._postponed:
                 self._wait(op)
             else:
                 self.looped.add(op)

@@ -16,7 +16,7 @@ from jaxpipe.ir.context import PLAIN
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Tag, Value
-from jaxpipe.ir.rewrite import Builder, prune, select
+from jaxpipe.ir.rewrite import Builder, free_values, prune, select
 from jaxpipe.microbatching.bodies import free_part, rebuilt
 from jaxpipe.microbatching.kinds import Kind, Sorting
 from jaxpipe.microbatching.splits import Rows, Split
@@ -49,10 +49,8 @@ class Scope:
     def part(self, value: Value, rows: Rows, tag: Tag) -> Value:
         if (value, rows) not in self.parts:
             part = self.parts[value, rows] = self.cut(value, rows, tag)
-            self.sliced[part] = (
-                value,
-                self.program.producers.get(value, Op((), (), tag, name="")).tag,
-            )
+            source = self.program.producers.get(value)
+            self.sliced[part] = value, source.tag if source else tag
         return self.parts[value, rows]
 
     def cut(self, value: Value, rows: Rows, tag: Tag) -> Value:
@@ -113,10 +111,8 @@ class Scope:
 
     def _forms(self, outer: Value, inner: Value) -> list[Rows | None]:
         """The forms of `inner` that can be had from `outer`: None for the whole, and its rows."""
-        sorting = self.sorting
-        return [None] * sorting.is_free(inner) + [sorting.rows.get(inner)] * sorting.agree(
-            outer, inner
-        )
+        forms: list[Rows | None] = [None] if self.sorting.is_free(inner) else []
+        return [*forms, self.sorting.rows[inner]] if self.sorting.agree(outer, inner) else forms
 
     def _single(self, op: Op) -> None:
         sorting = self.sorting
@@ -139,9 +135,9 @@ class Scope:
         new = op.rewired(inputs, [self._define(*form) for form in forms], op.tag)
         if isinstance(new, Scan):
             new = replace(new, length=new.length // sorting.splitter.count)
-        self.builder.add(
-            replace(new, params={**op.params, **split.params}) if split.params else new
-        )
+        if split.params:
+            new = replace(new, params={**op.params, **split.params})
+        self.builder.add(new)
 
     def _traced(self, op: Op, split: Split, inputs: Sequence[Value]) -> Program:
         """The rule's `local` function, as a program of the micro-batch's number and `inputs`."""
@@ -171,36 +167,31 @@ class Scope:
 
     def _control(self, op: Op) -> None:
         """A carry or a result has one form. Any other operand is passed in each that is read."""
-        sorting, tag = self.sorting, op.tag
-        carried = (
-            range(op.consts, op.consts + op.carries) if isinstance(op, Iteration) else range(0)
-        )
+        sorting, outers, inners = self.sorting, op.body_operands(), op.body.inputs
+        carries = op.parts(inners).carries if isinstance(op, Iteration) else ()
         entries: list[tuple[int, Rows | None]] = []
-        for i, (outer, inner) in enumerate(zip(op.body_operands(), op.body.inputs, strict=True)):
-            own = sorting.rows.get(inner) if sorting.kinds[inner] is Kind.ROWS else None
-            entries += [
-                (i, rows) for rows in ([own] if i in carried else self._forms(outer, inner))
-            ]
+        for i, (outer, inner) in enumerate(zip(outers, inners, strict=True)):
+            if inner in carries:
+                entries.append((i, sorting.rows.get(inner)))
+            else:
+                entries += [(i, rows) for rows in self._forms(outer, inner)]
         exits = [self._exit(op, i) for i in range(len(op.outputs))]
         bodies = [self._body(op, body, entries, exits) for body in op.bodies]
 
-        is_read = [
-            any(body.consumers[body.inputs[n]] or body.inputs[n] in body.outputs for body in bodies)
-            for n in range(len(entries) + 1)
-        ]
+        read = {value for body in bodies for value in (*free_values(body.ops), *body.outputs)}
+        columns = zip(*(body.inputs for body in bodies), strict=True)
+        reads_index, *are_read = (not read.isdisjoint(column) for column in columns)
         keep = [
-            is_read[0],
-            *(flag or i in carried for flag, (i, _) in zip(is_read[1:], entries, strict=True)),
+            flag or inners[i] in carries for flag, (i, _) in zip(are_read, entries, strict=True)
         ]
-        operands = [(-1, self.index)] * keep[0]
-        for i, rows in select(entries, keep[1:]):
-            outer, inner = op.body_operands()[i], op.body.inputs[i]
-            rows = rows and rows.shifted(outer.ndim - inner.ndim)
-            operands.append((i, self.form(outer, sorting.kinds[inner], rows, tag)))
-        index = list(map(self.whole, op.inputs[: isinstance(op, Cond)]))
+        operands = [(-1, self.index)] if reads_index else []
+        for i, rows in select(entries, keep):
+            rows = _as_in(outers[i], inners[i], rows)
+            operands.append((i, self.form(outers[i], sorting.kinds[inners[i]], rows, op.tag)))
+        bodies = [replace(x, inputs=select(x.inputs, [reads_index, *keep])) for x in bodies]
         results = list(enumerate(map(self._define, op.outputs, exits)))
-        bodies = [replace(body, inputs=select(body.inputs, keep)) for body in bodies]
-        self.builder.add(rebuilt(op.rewired(index, (), tag), bodies, operands, results))
+        branch = [self.whole(op.inputs[0])] if isinstance(op, Cond) else []
+        self.builder.add(rebuilt(op.rewired(branch, (), op.tag), bodies, operands, results))
 
     def _exit(self, op: Op, position: int) -> Rows | None:
         """The rows with which a result leaves `op`."""
@@ -228,12 +219,7 @@ class Scope:
             outputs = [inner.form(body.outputs[0], Kind.MAX, None, op.tag)]
         else:
             outputs = [
-                inner.form(
-                    end,
-                    self.sorting.kinds[value],
-                    rows and rows.shifted(end.ndim - value.ndim),
-                    op.tag,
-                )
+                inner.form(end, self.sorting.kinds[value], _as_in(end, value, rows), op.tag)
                 for end, value, rows in zip(body.outputs, op.outputs, exits, strict=True)
             ]
         return prune(inner.builder.program([inner.index, *inputs], outputs), marks=True)
@@ -262,6 +248,11 @@ def in_blocks(x: Any, dim: int, *lengths: int) -> Any:
 def merged(x: Any, dim: int, count: int) -> Any:
     """`x`, with `count` dimensions from `dim` on reshaped to one."""
     return lax.collapse(x, dim, dim + count)
+
+
+def _as_in(value: Value, other: Value, rows: Rows | None) -> Rows | None:
+    """The `rows` of `other` as they lie in `value`. One of the two may be a stack of the other."""
+    return rows and rows.shifted(value.ndim - other.ndim)
 
 
 def _with_length(shape: Sequence[int], rows: Rows | None) -> tuple[int, ...]:
