@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut, Span, compile_pattern
 from jaxpipe.passes.cut.choice import Choice
-from jaxpipe.passes.cut.graph import Graph, Origin
+from jaxpipe.passes.cut.graph import Graph, Node, Origin
 from jaxpipe.passes.cut.prices import Prices
 from jaxpipe.passes.cut.segments import Segments, automatic_cuts, between, side_by_side
 from jaxpipe.schedules.table import with_ends
@@ -62,22 +62,54 @@ def choose_with_ends(
 def _find_ends(graph: Graph, chunks: int) -> Ends:
     """Layers of a scan are never an end, so a model may have one end, or none."""
     nodes, in_order = graph.nodes, between(graph, automatic_cuts(graph)[0].positions)
-    segments = side_by_side(graph, in_order, chunks) or _with_final_norm_in_head(graph, in_order)
+    by_depth = side_by_side(graph, in_order, chunks)
+    segments = _with_one_head(graph, by_depth or in_order)
+    segments = segments if by_depth else _with_final_norm_in_head(graph, segments)
     if len(segments) < 2:
         return Ends()
 
     def only_looks_up(segment: Sequence[int]) -> bool:
-        return all(nodes[i].layer is None and not nodes[i].op.is_expensive for i in segment)
+        return not any(_is_heavy(nodes[i]) for i in segment)
 
     front = set(itertools.chain(*itertools.takewhile(only_looks_up, segments[:-1])))
     head = set(segments[-1] if all(nodes[i].layer is None for i in segments[-1]) else ())
     # A decoder looks its tokens up in the encoder's table, in the middle of the model.
     tables, readers = _weights(graph, front | head), {link.target for link in graph.links}
     for i, node in enumerate(nodes):
-        is_lookup = node.op.name == "gather" and i not in readers and i not in head
+        is_lookup = node.looks_up and i not in readers and i not in head
         if is_lookup and node.weights and tables.issuperset(node.weights):
             front.add(i)
     return Ends(frozenset(front), frozenset(head))
+
+
+def _is_heavy(node: Node) -> bool:
+    return node.layer is not None or (node.op.is_expensive and not node.looks_up)
+
+
+def _with_one_head(graph: Graph, segments: Segments) -> Segments:
+    """`segments`, with all merged that follow the layers on which the model's output depends.
+
+    The output is the first product with a weight that feeds no other, and that costs more than all
+    later ones. So the head also has what runs beside it: class weights, a value head, or the same
+    product on other blocks of tokens.
+    """
+    nodes = graph.nodes
+    products = {
+        i: position
+        for position, segment in enumerate(segments)
+        for i in segment
+        if nodes[i].weights and _is_heavy(nodes[i])
+    }
+    hidden, output, later = graph.ancestors(products), None, 0.0
+    for i in reversed(products):
+        if i not in hidden and nodes[i].cost >= later:
+            output = i
+        later += nodes[i].cost
+    if output is None:
+        return segments
+    before = [products[i] for i in graph.ancestors([output]) if i in products]
+    start = min(max(before, default=len(segments)) + 1, products[output])
+    return [*segments[:start], list(itertools.chain(*segments[start:]))]
 
 
 def _with_final_norm_in_head(graph: Graph, segments: Segments) -> Segments:

@@ -17,6 +17,9 @@ from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.traits import Trait
+
+_KEEP_ONE_HOT = "convert_element_type", "sharding_constraint"
 
 
 class Origin(NamedTuple):
@@ -46,12 +49,14 @@ class Node:
     """An op, or the step of a scan that reads entry `layer` of its stacked inputs.
 
     Its `cost`, in seconds, includes its backward pass, and `weights` are those that it reads.
+    It `looks_up` rows by their numbers, or by a product with a one-hot mask.
     """
 
     op: Op
     layer: int | None
     cost: float
     weights: tuple[Origin, ...]
+    looks_up: bool
 
     @property
     def stacked_inputs(self) -> Sequence[Value]:
@@ -100,9 +105,17 @@ class Graph:
         return counts, sizes
 
     def narrowest(self, after: int, until: int) -> int:
-        """The position between two nodes where least crosses; of equal ones, the last."""
-        _, nbytes = self.crossing
-        return until - int(nbytes[until:after:-1].argmin())
+        """The last position between two nodes with the fewest bytes, in the fewest arrays."""
+        arrays, nbytes = self.crossing
+        return min(range(until, after, -1), key=lambda at: (nbytes[at], arrays[at]))
+
+    def ancestors(self, nodes: Collection[int]) -> set[int]:
+        """The nodes whose results reach one of `nodes`."""
+        found: set[int] = set()
+        for source, target, _ in sorted(self.links, key=lambda link: -link.target):
+            if target in nodes or target in found:
+                found.add(source)
+        return found
 
 
 def build_graph(
@@ -139,7 +152,7 @@ def build_graph(
         layers = _layers(op, marked, weights)
         each = cost(op) / len(layers)
         first, last = len(nodes), len(nodes) + len(layers) - 1
-        nodes += [Node(op, layer, each, read) for layer in layers]
+        nodes += [Node(op, layer, each, read, _looks_up(body, op)) for layer in layers]
         links += [Link(made_by[value], first, value) for value in op.inputs if value in made_by]
         if isinstance(op, Scan) and layers != [None]:
             consts, carries, stacked = op.parts(op.inputs)
@@ -150,6 +163,16 @@ def build_graph(
             marks += range(start, start + len(layers))
         made_by.update(dict.fromkeys(op.outputs, last))
     return Graph(nodes, links, marks)
+
+
+def _looks_up(body: Program, op: Op) -> bool:
+    def is_one_hot(value: Value) -> bool:
+        source = body.producers.get(value)
+        if source and (source.has(Trait.VIEW) or source.name in _KEEP_ONE_HOT):
+            return is_one_hot(source.inputs[0])
+        return source is not None and source.name == "eq"
+
+    return op.name == "gather" or (op.name == "dot_general" and any(map(is_one_hot, op.inputs)))
 
 
 def _layers(op: Op, marked: bool, weights: Collection[Value]) -> Sequence[int | None]:
