@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.traits import Trait
+from jaxpipe.ir.traits import Trait, names_with
 from jaxpipe.target.platform import Platform
 from jaxpipe.target.prepare import as_compiled
 
@@ -119,9 +119,20 @@ class Fusion:
     def _reads(self, ops: Sequence[Op]) -> dict[Value, int]:
         reads: dict[Value, int] = {}
         for op in ops:
-            most = sum(value.nbytes for value in op.outputs) if op.has(Trait.SLICES) else None
+            most = self._most_read(op)
             for value in op.inputs:
                 if value not in self.fused:
                     more = value.nbytes if most is None else most
                     reads[value] = min(value.nbytes, reads.get(value, 0) + more)
         return reads
+
+    def _most_read(self, op: Op) -> int | None:
+        """A limit on the bytes that `op` reads. A lookup in `tables[0]` reads only its own rows."""
+        reader, views = op, {"slice", *names_with(Trait.VIEW)}
+        while reader.name in views and reader.outputs[0] in self.fused:
+            reader, *others = self.program.consumers[reader.outputs[0]]
+            if others:
+                break
+            if reader.name == "gather":
+                return reader.outputs[0].nbytes
+        return sum(value.nbytes for value in op.outputs) if op.has(Trait.SLICES) else None
