@@ -262,6 +262,144 @@ def test_auto_spans_a_head_that_would_unbalance_the_ranks(vocabulary, options, s
     assert bool(spanning(step.plan(params, batch))) == spans
 
 
+def hidden(params, x):
+    for layer in params["layers"]:
+        x = x + jax.nn.gelu(x @ layer["up"]) @ layer["down"]
+    return x
+
+
+def next_token(params, x, y):
+    return cross_entropy(x @ params.get("head", params["embed"].T), y)
+
+
+def class_weights(params, x, y):
+    each = optax.softmax_cross_entropy_with_integer_labels(x @ params["head"], y)
+    return (each * params["classes"][y]).mean()
+
+
+def value_head(params, x, y):
+    return next_token(params, x, y) + (jnp.tanh(x @ params["critic"]) @ params["value"]).mean()
+
+
+def python_blocks(params, x, y):
+    blocks = zip(jnp.split(x, 4, 1), jnp.split(y, 4, 1), strict=True)
+    return sum(next_token(params, *each) for each in blocks)
+
+
+def class_weights_first(params, tokens):
+    weights = params["classes"][tokens[:, 1:]]
+    logits = hidden(params, params["embed"][tokens[:, :-1]]) @ params["head"]
+    return (weights * optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])).mean()
+
+
+def looked_up(params, x):
+    return params["embed"][x]
+
+
+def one_hot(params, x):
+    return jax.nn.one_hot(x, len(params["embed"])) @ params["embed"]
+
+
+def in_a_stack(params, x):
+    return params["books"][0][x]
+
+
+def model(front=looked_up, head=next_token):
+    return lambda p, tokens: head(p, hidden(p, front(p, tokens[:, :-1])), tokens[:, 1:])
+
+
+def shapes(vocabulary, width=2048, layers=8):
+    def f32(*shape):
+        return jax.ShapeDtypeStruct(shape, "float32")
+
+    return {
+        "embed": f32(vocabulary, width),
+        "books": f32(2, vocabulary, width),
+        "layers": [{"up": f32(width, 4 * width), "down": f32(4 * width, width)}] * layers,
+        "head": f32(width, vocabulary),
+        "classes": f32(vocabulary),
+        "critic": f32(width, width),
+        "value": f32(width, 1),
+    }
+
+
+def gradient_step(loss, mesh, is_plain):
+    if is_plain:
+        return jp.parallelize(mesh, hardware="h100", microbatches=16)(jax.grad(loss))
+    return jp.parallelize(mesh, hardware="h100")(jp.value_and_grad(loss, microbatches=16))
+
+
+@pytest.fixture
+def fast_products():
+    """At the tests' usual precision, products would outweigh all else."""
+    with jax.default_matmul_precision("default"):
+        yield
+
+
+TOKENS = np.zeros((32, 1025), "int32")
+ENDS = {
+    "class weights": (model(head=class_weights), {"embed"}, {"head", "classes"}),
+    "class weights first": (class_weights_first, {"embed"}, {"head", "classes"}),
+    "value head": (model(head=value_head), {"embed"}, {"head", "critic", "value"}),
+    "python blocks": (model(head=python_blocks), {"embed"}, {"head"}),
+    "one-hot": (model(front=one_hot), {"embed"}, {"head"}),
+}
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("name", ENDS)
+@pytest.mark.usefixtures("fast_products")
+def test_auto_finds_the_ends(name, is_plain):
+    loss, *ends = ENDS[name]
+    step = gradient_step(loss, AbstractMesh((4,), ("pipe",)), is_plain)
+    assert list(map(set, spanning(step.plan(shapes(65536, layers=4), TOKENS)).values())) == ends
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.usefixtures("fast_products")
+def test_a_table_in_a_stack_spans_and_leaves_the_layers_even(is_plain):
+    step = gradient_step(model(front=in_a_stack), AbstractMesh((4,), ("pipe",)), is_plain)
+    plan = step.plan(shapes(128000), TOKENS)
+    sizes = [len(chunk.weights) for rank in plan.ranks for chunk in rank.chunks if not chunk.spans]
+    assert sizes == [4] * 4 and not plan.moved
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_one_hot_embedding_and_a_head_of_several_parts(is_plain):
+    def head(*args):
+        return python_blocks(*args) + value_head(*args) + class_weights(*args)
+
+    seeds, loss = iter(range(99)), model(one_hot, head)
+    params = jax.tree.map(lambda x: normal(next(seeds), *x.shape, scale=0.3), shapes(V, 6, 2))
+    args, mesh = (params, tokens(4, vocabulary=V)), jp.make_mesh(pipe=2)
+    if is_plain:
+        step, _ = check(jax.grad(loss), mesh, *args, microbatches=2, span=True)
+    else:
+        step, _ = check_gradient(loss, mesh, *args, span=True)
+    ends = list(map(set, spanning(step.plan(*args)).values()))
+    assert ends == [{"embed"}, {"head", "critic", "value", "classes"}]
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.usefixtures("fast_products")
+def test_auto_counts_the_gathering_of_ends_that_dont_span(is_plain):
+    step = gradient_step(model(), AbstractMesh((4,), ("pipe",)), is_plain)
+    assert spanning(step.plan(shapes(50257), TOKENS))
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.usefixtures("fast_products")
+def test_evaluation_spans_the_ends_that_training_left_split(is_plain):
+    mesh, loss, optimizer = jp.make_mesh(pipe=4), model(), optax.sgd(0.1)
+    params = {name: shapes(8000)[name] for name in ("embed", "layers", "head")}
+    train = jp.parallelize(mesh, hardware="h100")(train_step(loss, optimizer, 16))
+    params, *_ = train.place(params, optimizer.init(params), TOKENS)
+    fn = loss if is_plain else jp.microbatched(loss, microbatches=16, reduce="mean")
+    options = {"microbatches": 16} if is_plain else {}
+    plan = jp.parallelize(mesh, hardware="h100", **options)(fn).plan(params, TOKENS)
+    assert spanning(plan) and not plan.moved
+
+
 def test_span_is_checked():
     with pytest.raises(jp.JaxpipeError, match='Pass True, False or "auto"'):
         jp.parallelize(jp.make_mesh(pipe=2), span=1)

@@ -5,7 +5,7 @@ unlike the rest. Without the two, the other chunks can be whole layers, and all 
 """
 
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -50,11 +50,9 @@ def choose_with_ends(
     except JaxpipeError:
         # The ends count as segments, so the cut may need them. A chunk is then left empty.
         return _with_ends(choose(graph), ends) if span is True else choose(graph)
-    if span == "auto":
-        plain = choose(graph)
-        if _seconds(graph, plain, prices) <= _WORTH_SPANNING * _seconds(
-            graph, middle, prices, ends
-        ):
+    if span == "auto" and (prices.step_trains or not _leaves_in_place(graph, middle, ends)):
+        plain, spanning = choose(graph), _spanning_seconds(graph, middle, ends, prices)
+        if _plain_seconds(graph, plain, ends, prices) <= _WORTH_SPANNING * spanning:
             return plain
     return _with_ends(middle, ends)
 
@@ -68,13 +66,14 @@ def _find_ends(graph: Graph, chunks: int) -> Ends:
     if len(segments) < 2:
         return Ends()
 
-    def only_looks_up(segment: Sequence[int]) -> bool:
-        return not any(_is_heavy(nodes[i]) for i in segment)
-
-    front = set(itertools.chain(*itertools.takewhile(only_looks_up, segments[:-1])))
     head = set(segments[-1] if all(nodes[i].layer is None for i in segments[-1]) else ())
+    ends = _first_lookups(graph, segments) | head
+    # Class weights may be looked up at the start, though only the loss reads them.
+    others = {i for i, x in enumerate(nodes) if i not in ends or _is_heavy(x) or x.op.effect}
+    front = (ends - head) & (others | graph.ancestors(others)) if head else ends
+    head = ends - front
     # A decoder looks its tokens up in the encoder's table, in the middle of the model.
-    tables, readers = _weights(graph, front | head), {link.target for link in graph.links}
+    tables, readers = _weights(graph, ends), {link.target for link in graph.links}
     for i, node in enumerate(nodes):
         is_lookup = node.looks_up and i not in readers and i not in head
         if is_lookup and node.weights and tables.issuperset(node.weights):
@@ -84,6 +83,15 @@ def _find_ends(graph: Graph, chunks: int) -> Ends:
 
 def _is_heavy(node: Node) -> bool:
     return node.layer is not None or (node.op.is_expensive and not node.looks_up)
+
+
+def _first_lookups(graph: Graph, segments: Segments) -> set[int]:
+    """The segments before the first heavy one, and any lookups with which that one starts."""
+    nodes = graph.nodes
+    light = itertools.takewhile(lambda each: not any(_is_heavy(nodes[i]) for i in each), segments)
+    first = next((i for i, node in enumerate(nodes) if _is_heavy(node)), 0)
+    lookups = [i for i in range(first) if nodes[i].looks_up and nodes[i].weights]
+    return set().union(*light, range(graph.narrowest(lookups[-1], first) if lookups else 0))
 
 
 def _with_one_head(graph: Graph, segments: Segments) -> Segments:
@@ -147,16 +155,36 @@ def _are_tied_down(graph: Graph, ends: Ends) -> bool:
     return any(x.rank is not None for x in weights) or bool(weights & _weights(graph, others))
 
 
-def _seconds(graph: Graph, choice: Choice, prices: Prices, ends: Ends | None = None) -> float:
-    """The loop's time in lock step. Any `ends` span, and `choice` is then for the rest."""
-    ranks = max(choice.placement) + 1
-    rounds = prices.microbatches * len(choice.placement) / ranks + ranks - 1
-    if ends is None:
-        return rounds * choice.slowest
+def _leaves_in_place(graph: Graph, middle: Choice, ends: Ends) -> bool:
+    """Whether a weight of the ends is split over the ranks now, and `middle` moves no other.
+
+    An evaluation step then spans too. A train step can't go by this: one that doesn't span may
+    also leave its ends split, and would change its plan in the second call.
+    """
+    ranks = (middle.placement[chunk] for chunk in middle.chunks)
+    each = zip(graph.nodes, ranks, strict=True)
+    stay = all(weight.rank in (None, rank) for node, rank in each for weight in node.weights)
+    return stay and any(weight.pipe_dim is not None for weight in _weights(graph, ends.nodes))
+
+
+def _plain_seconds(graph: Graph, choice: Choice, ends: Ends, prices: Prices) -> float:
+    """A step's time if the `ends` are in chunks of `choice`, with their weights split at rest."""
+    readers = {graph.nodes[i].weights: graph.nodes[i].op for i in sorted(ends.nodes)}
+    return _in_lock_step(choice, prices) + prices.gathering(readers.values())
+
+
+def _spanning_seconds(graph: Graph, middle: Choice, ends: Ends, prices: Prices) -> float:
+    """A step's time if the `ends` span, and `middle` is the cut of the rest."""
     part_of = {i: end for end in ends for i in end}
     crossing = {x.value for x in graph.links if part_of.get(x.source) != part_of.get(x.target)}
     shared = sum(prices.on_all_ranks([graph.nodes[i].op for i in end]) for end in ends)
-    return rounds * choice.slowest + prices.microbatches * (shared + prices.spreading(crossing))
+    each = shared + prices.spreading(crossing)
+    return _in_lock_step(middle, prices) + prices.microbatches * each
+
+
+def _in_lock_step(choice: Choice, prices: Prices) -> float:
+    ranks = max(choice.placement) + 1
+    return (prices.microbatches * len(choice.placement) / ranks + ranks - 1) * choice.slowest
 
 
 def _with_ends(choice: Choice, ends: Ends) -> Choice:

@@ -33,6 +33,11 @@ class Prices:
         self._target, self.microbatches = compilation.target, loop.microbatches
         self._origins: dict[int, tuple[Tag, Op]] = {}
 
+    @property
+    def step_trains(self) -> bool:
+        """Whether any loop of the step takes a gradient."""
+        return any(loop.trained for loop in self._compilation.program.find(Loop))
+
     def of(self, op: Op) -> float:
         """One micro-batch's time in `op`, which is in the body or nested there."""
         return self._seconds[op]
@@ -48,6 +53,13 @@ class Prices:
         pipe, zero = ((axis,) if axis else () for axis in (target.pipe_axis, zero_axis))
         gather = links.seconds("all_gather", zero, nbytes / ways(zero, target.sizes))
         return 2 * (links.seconds("all_to_all", pipe, nbytes) + self.microbatches * gather)
+
+    def gathering(self, ops: Iterable[Op]) -> float:
+        """The time to gather the trained weights of `ops` over the ranks, and scatter gradients."""
+        assert self._target.pipe_axis is not None
+        weights = {v for op in ops for v in op.inputs if v in self._active and v in self._same}
+        part = sum(map(self._rough.nbytes, weights)) / self._target.ranks
+        return 2 * self._target.timer.links.seconds("all_gather", (self._target.pipe_axis,), part)
 
     def on_all_ranks(self, ops: Sequence[Op]) -> float:
         """One micro-batch's time in `ops` as a spanning chunk.
