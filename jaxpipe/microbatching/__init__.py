@@ -6,17 +6,18 @@ splits. The result is the whole batch's, or the step is refused.
 `batch` finds the inputs that hold the batch, and `follow` their rows in every other value. `kinds`
 sorts the ops into those before the loop, in it and after it, and `bodies` takes apart a scan that
 has several of these. `loop` and `parts` then build the loop. What reads the updated weights and the
-batch again, as a GAN's second half does, gets a loop of its own.
+batch again, as a GAN's second half does, gets a loop of its own, and so do other `runs` of a model.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import Alias, Mark
 from jaxpipe.ir.printing import format_type
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, descendants, prune, rewrite
+from jaxpipe.ir.rewrite import Builder, prune, rewrite
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.batch import Batch, product_flops
@@ -24,7 +25,9 @@ from jaxpipe.microbatching.bodies import with_constant_carries, without_late_par
 from jaxpipe.microbatching.kinds import Cause, OneBatch, Sorting
 from jaxpipe.microbatching.lookups import OwnRows
 from jaxpipe.microbatching.loop import Whole, with_loop
+from jaxpipe.microbatching.runs import for_later_loops
 from jaxpipe.microbatching.splits import Rows, Splitter, rule_of
+from jaxpipe.trees import indivisible_rows
 
 __all__ = ["Batch", "microbatch"]
 
@@ -47,17 +50,20 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
             "already. Leave microbatches out of parallelize, or use jax.value_and_grad.",
             where=loops[0].tag.where,
         )
-    refusals = []
-    for rows in batch.options():
-        try:
-            program, inputs, wholes = _with_loops(batch, rows)
-        except _Refusal as error:
-            refusals.append(error)
-            continue
-        _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
-        return prune(_without_helpers(program)), inputs
-    furthest = max(refusals, key=lambda error: error.progress)
-    raise _explained(batch, furthest)
+    refusals: list[tuple[Batch, _Refusal]] = []
+    for guess in batch.guesses():
+        for rows in guess.options():
+            try:
+                program, inputs, wholes = _with_loops(guess, rows)
+            except _Refusal as error:
+                refusals.append((guess, error))
+                continue
+            _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
+            return prune(_without_helpers(program)), inputs
+    if batch.length % batch.count:
+        problem = indivisible_rows(batch.name, batch.length, batch.count)
+        raise JaxpipeError(f"{problem} and mask the padding in the loss.")
+    raise _explained(*max(refusals, key=lambda pair: pair[1].progress))
 
 
 def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Whole]]:
@@ -82,10 +88,12 @@ def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sortin
     while True:
         splitter = Splitter(batch.count, batch.target.sizes, OwnRows(program))
         found = batch.follow(program, splitter, rows)
+        sort = partial(Sorting if batch.count > 1 else OneBatch, program, found, splitter)
         for weights in batch.weights(program, found):
-            sort = Sorting if batch.count > 1 else OneBatch
-            if (sorting := sort(program, found, splitter, weights)).looped:
+            if (sorting := sort(weights, set())).looped:
                 break
+        if postponed := for_later_loops(program, sorting):
+            sorting = sort(weights, postponed)
         for op in program.walk():
             cause = sorting.late.get(op, Cause())
             is_gradient = op in sorting.backward and not op.tag.rematerialized
@@ -116,7 +124,7 @@ def _interaction(cause: Cause) -> str:
 
 def _refuse_idle_loops(batch: Batch, program: Program) -> None:
     """Refuses a step whose model would mostly run outside the loops, on the whole batch."""
-    loops, of_batch = program.find(PlainLoop), descendants(program.ops, batch.inputs)
+    loops, of_batch = program.find(PlainLoop), batch.descendants(program)
     trains = any(loop.trained for loop in loops)
 
     def is_models(op: Op) -> bool:

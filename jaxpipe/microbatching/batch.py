@@ -6,8 +6,10 @@ A wrong guess can get a step refused, but can't change what it returns.
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+from jax.sharding import PartitionSpec
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.tracing import Leaf
@@ -16,11 +18,11 @@ from jaxpipe.ir.layout import Layout, ways
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, descendants, free_values
+from jaxpipe.ir.scopes import direction
 from jaxpipe.microbatching.follow import Follower
 from jaxpipe.microbatching.splits import Rows, Splitter
 from jaxpipe.target.target import Target
 from jaxpipe.target.work import work_of
-from jaxpipe.trees import indivisible_rows
 
 _MOST_OF_THE_MODEL = 0.9
 """The batch leads to at least this share of the products that any argument leads to."""
@@ -33,23 +35,34 @@ class Batch:
     Attributes:
       leaves: What each input is.
       layouts: The layout that is asked for each input, if any.
+      specs: The spec that the user gave each input, if any.
       state: The inputs that are fed back.
       given: The arguments that the user says hold the batch, or None.
       count: The number of micro-batches.
+      guess: If none are given, which of the likely arguments to take. The likeliest is 0.
     """
 
     program: Program
     leaves: Sequence[Leaf]
     layouts: Sequence[Layout | None]
+    specs: Sequence[PartitionSpec | None]
     state: Collection[Value]
     given: Collection[int] | None
     count: int
     target: Target
+    guess: int = 0
+
+    def guesses(self) -> list["Batch"]:
+        """This batch, followed by the other likely ones."""
+        others = range(1, len(self._likely_arguments) if self.given is None else 0)
+        return [self, *(replace(self, guess=n) for n in others)]
 
     @cached_property
     def inputs(self) -> list[Value]:
         """The arrays of the arguments that hold the batch. The rows are followed from the first."""
-        arguments = self.given if self.given is not None else self._likeliest_argument()
+        arguments = (
+            self.given if self.given is not None else self._likely_arguments[self.guess :][:1]
+        )
         found = [value for value in self._arrays if self._leaves[value].argument in arguments]
         if not found:
             raise JaxpipeError(
@@ -70,6 +83,11 @@ class Batch:
     def name(self) -> str:
         return self._leaves[self.inputs[0]].name
 
+    @property
+    def length(self) -> int:
+        """The number of rows."""
+        return self.inputs[0].shape[self._sharded_dim(self.inputs[0])]
+
     def options(self) -> Iterator[Rows]:
         """Where the rows of the first input may be, the best way first.
 
@@ -78,9 +96,6 @@ class Batch:
         """
         first, sizes = self.inputs[0], self.target.sizes
         dims = list(dict.fromkeys((self._sharded_dim(first), 0)))
-        if all(first.shape[dim] % self.count for dim in dims):
-            problem = indivisible_rows(self.name, first.shape[dims[0]], self.count)
-            raise JaxpipeError(f"{problem} and mask the padding in the loss.")
         others = [n for axis, n in sizes.items() if axis != self.target.pipe_axis]
         for dim in dims:
             shards = self._shards(first, dim)
@@ -92,14 +107,14 @@ class Batch:
     def follow(self, program: Program, splitter: Splitter, rows: Rows) -> dict[Value, Rows]:
         """The rows of each value in `program`, if the first input has `rows`.
 
-        Whatever that leaves out, such as a second batch or a shuffled one, is followed by itself.
+        Whatever that leaves out, such as a shuffled batch or a GAN's noise, is followed by itself.
         """
         follower, first = Follower(program, splitter), self.inputs[0]
         follower.follow(first, rows)
         length, blocks = first.shape[rows.dim], splitter.blocks(first, rows)
         others = [v for v in self._arrays if v not in self.state and v not in self.inputs]
         not_data = descendants(program.ops, {*others, *self.state})
-        made = descendants(program.ops, self.inputs) - not_data
+        made = self.descendants(program) - not_data
         alike = [
             *(others if self.given is None else ()),
             *filter(made.__contains__, program.producers),
@@ -125,6 +140,11 @@ class Batch:
                 follower.follow(value, Rows(dim, inner))
                 followed = None
         return follower.rows
+
+    def descendants(self, program: Program) -> set[Value]:
+        """What `program` computes from the batch, or from random numbers."""
+        drawn = (op.outputs[0] for op in program.ops if op.name == "random_bits")
+        return descendants(program.ops, (*self.inputs, *drawn))
 
     def weights(self, program: Program, rows: Collection[Value]) -> Iterator[set[Value]]:
         """What to take for the weights, with ever more in it for steps that have no clear ones.
@@ -154,26 +174,30 @@ class Batch:
             if value in read and value.ndim > (value in keys) and value.size and not value.is_key
         ]
 
-    def _likeliest_argument(self) -> Collection[int]:
-        """One that enters the model at its start, and isn't state. Weights tend to come first."""
+    @cached_property
+    def _likely_arguments(self) -> list[int]:
+        """Those that enter the model at its start, and aren't state. Weights tend to come first."""
         arguments: dict[int, list[Value]] = {}
         for value in self._arrays:
             arguments.setdefault(self._leaves[value].argument, []).append(value)
         ops = self.program.ops
-        flops = {op: product_flops(op) for op in ops if op.is_expensive}
-        reach = {}
-        for number, values in arguments.items():
-            found = descendants(ops, values)
-            reach[number] = sum(n for op, n in flops.items() if not found.isdisjoint(op.inputs))
+        made = {number: descendants(ops, values) for number, values in arguments.items()}
+        reach = dict.fromkeys(arguments, 0.0)
+        for op in (x for x in ops if x.is_expensive and direction(x.tag.scope) != "backward"):
+            # A product of one argument's arrays, such as low-rank factors, isn't the model's.
+            sources = [number for number in arguments if not made[number].isdisjoint(op.inputs)]
+            for number in sources if len(sources) > 1 else ():
+                reach[number] += product_flops(op)
 
         def unlikelihood(number: int) -> tuple[bool, bool, bool, int, int]:
             values = arguments[number]
             is_state = all(value in self.state for value in values)
             is_late = reach[number] < _MOST_OF_THE_MODEL * max(reach.values())
             floats = max(sum(value.is_inexact for value in values), 1)
-            return is_late, is_state, number == 0, floats, -max(value.size for value in values)
+            return is_state, is_late, number == 0, floats, -max(value.size for value in values)
 
-        return sorted(arguments, key=unlikelihood)[:1]
+        ranked = sorted(arguments, key=unlikelihood)
+        return [*ranked[:1], *(n for n in ranked[1:3] if n and not unlikelihood(n)[0])]
 
     def _shards(self, value: Value, dim: int) -> int:
         layout = self.layouts[self.program.inputs.index(value)]
@@ -182,8 +206,10 @@ class Batch:
 
     def _sharded_dim(self, value: Value) -> int:
         """The first dimension that an input's spec names an axis for, or else 0."""
-        layout = self.layouts[self.program.inputs.index(value)]
-        return next((dim for dim, axes in enumerate(layout.dims if layout else ()) if axes), 0)
+        position = self.program.inputs.index(value)
+        layout, spec = self.layouts[position], self.specs[position]
+        entries = spec if spec is not None else layout.dims if layout else ()
+        return next((dim for dim, axes in enumerate(entries) if axes), 0)
 
 
 def product_flops(op: Op) -> float:
