@@ -259,6 +259,7 @@ def linalg(draw):
     for fn in (lax.linalg.cholesky, lax.linalg.eigh):
         yield partial(fn, symmetrize_input=False), positive
     yield lax.linalg.triangular_solve, positive, x
+    yield partial(lax.linalg.triangular_solve, left_side=True), positive, x
     pivots = draw.whole(4, 4, dtype=np.int32, low=0, high=4)
     yield partial(lax.linalg.lu_pivots_to_permutation, permutation_size=4), pivots
     yield jnp.fft.rfft, x

@@ -140,6 +140,15 @@ def rotary_loss(params, batch):
     return lm_loss(params, batch, lambda p, x: block(p, x) * jnp.cos(jnp.arange(8.0) / 8))
 
 
+def early_residual_loss(params, batch):
+    """The loss is weighted by what the first chunk makes of the embedding."""
+    scale = lax.stop_gradient(jnp.tanh(params["embed"][batch[:, :-1]]))
+    x = params["embed"][batch[:, :-1]]
+    for p in params["layers"]:
+        x = block(p, x)
+    return jnp.mean((x @ params["head"]).sum(-1, keepdims=True) ** 2 * (2 * scale))
+
+
 def narrow_loss(params, batch):
     return lm_loss(jax.tree.map(lambda x: x.astype("bfloat16"), params), batch).astype("float32")
 
@@ -162,6 +171,7 @@ MODELS = {
     "reshaped": (reshaped_loss, grouped(transformer(4)), {"chunks": 2, "span": True}),
     "scanned twice": (twice_scanned_loss, grouped(transformer(4)), {"chunks": 2, "span": True}),
     "tables": (rotary_loss, transformer(4), {"chunks": 2, "span": True}),
+    "early residual": (early_residual_loss, transformer(4), {"cut": "layers/."}),
     "narrow": (narrow_loss, stacked(transformer(4)), {}),
 }
 
@@ -326,7 +336,8 @@ def gradient_penalty(params, batch):
 
 def steps_for_each_row(params, batch):
     def halve(x):
-        return lax.while_loop(lambda x: jnp.abs(x).max() > 0.3, lambda x: x / 2, x)
+        bound = 0.3 + x[0] ** 2
+        return lax.while_loop(lambda x: jnp.abs(x).max() > bound, lambda x: x / 2, x)
 
     x = dense(params[0], batch["x"])
     return forward(params[1:], x + jax.vmap(halve)(lax.stop_gradient(x))).mean(), None
@@ -350,6 +361,22 @@ def experts_of_each_row(params, batch):
     shares = jnp.zeros((8, 8)).at[jnp.arange(8)[:, None], chosen].set(gates)
     counts = jnp.zeros(8).at[chosen].add(1.0), jnp.zeros(8).at[chosen].max(gates)
     return forward(params[1:], shares).mean(), lax.stop_gradient(counts)
+
+
+def labels_that_count(params, batch):
+    y = forward(params, batch["x"])
+    y = jax.vmap(lambda row, i: row.at[i].mul(2, unique_indices=True))(y, jnp.arange(8))
+    return optax.softmax_cross_entropy_with_integer_labels(y, jnp.arange(8)).mean(), None
+
+
+def quantized_gradients(params, batch):
+    coarse = jax.tree.map(lambda w: w.astype("float8_e5m2").astype("float32"), params)
+    return forward(coarse, batch["x"]).sum(), None
+
+
+def density(params, batch):
+    y = forward(params, batch["x"])
+    return jax.scipy.linalg.solve_triangular(1 + jnp.tri(8), y.T, lower=True).mean(), None
 
 
 def row_keys(params, batch):
@@ -378,6 +405,9 @@ def row_keys(params, batch):
         jp.autocast(steps_for_each_row, "float16", deny=["dot_general"]),
         empty_arrays,
         experts_of_each_row,
+        labels_that_count,
+        quantized_gradients,
+        density,
         row_keys,
     ],
 )
@@ -441,6 +471,44 @@ def test_noise_that_no_batch_meets_is_cut_too():
     step, _ = check(step, jp.make_mesh(pipe=2), *args, microbatches=2)
     products = [eqn for eqn, _ in emitted(step, *args) if eqn.primitive.name == "dot_general"]
     assert products and not any(12 in x.aval.shape for eqn in products for x in eqn.invars)
+
+
+def test_rows_that_are_numbered_in_a_narrow_type():
+    def fn(w, x):
+        numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+        return lax.gather(x @ w, lax.iota("uint8", 256)[:, None], numbers, (1, 2))
+
+    check(fn, jp.make_mesh(data=1), normal(0, 2, 2), normal(1, 256, 2), microbatches=2)
+
+
+def flat_weights(flat, x, other):
+    return jax.grad(lambda v: (jnp.tanh(x @ v[:64].reshape(8, 8)) @ v[64:].reshape(8, 8)).sum())(
+        flat
+    )
+
+
+def two_batches(flat, x, other):
+    return jax.grad(lambda w: jnp.tanh(x @ w).sum() + jnp.tanh(other @ w).sum())(
+        flat.reshape(8, 16)
+    )
+
+
+def returns_its_input(flat, x, other):
+    return jnp.tanh(x @ flat.reshape(8, 16)), x
+
+
+@pytest.mark.parametrize("fn", [flat_weights, two_batches, returns_its_input])
+def test_no_product_is_left_on_a_whole_batch(fn):
+    args = normal(0, 128, scale=0.3), normal(1, 12, 8), normal(2, 20, 8)
+    step, _ = check(fn, jp.make_mesh(data=1), *args, microbatches=2)
+    products = [eqn for eqn, _ in emitted(step, *args) if eqn.primitive.name == "dot_general"]
+    assert products and not any({12, 20} & {*x.aval.shape} for op in products for x in op.invars)
+
+
+def test_a_second_batch_that_is_left_whole_gets_a_warning():
+    step = jp.parallelize(jp.make_mesh(data=1), microbatches=2, split_argnums=1)(two_batches)
+    with pytest.warns(JaxpipeWarning, match="62% of the gradient's products have no micro-batches"):
+        step.plan(normal(0, 128), normal(1, 12, 8), normal(2, 20, 8))
 
 
 def test_a_users_shard_map():
@@ -530,7 +598,8 @@ def test_narrow_gradients_are_summed_in_float32():
     assert (step(np.ones((2, 2), "float32"), jnp.ones((301, 2), "bfloat16")) == 301).all()
 
 
-def test_a_print_fires_once_with_the_whole_batch():
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_a_print_fires_once_with_the_whole_batch(microbatches):
     seen = []
 
     def loss_fn(params, x):
@@ -540,7 +609,8 @@ def test_a_print_fires_once_with_the_whole_batch():
 
         return lax.scan(layer, x, params)[0].mean()
 
-    check_plain(loss_fn, normal(0, 2, 8, 8), normal(1, 8, 8), mesh=jp.make_mesh(pipe=2))
+    args = normal(0, 2, 8, 8), normal(1, 8, 8)
+    check_plain(loss_fn, *args, mesh=jp.make_mesh(pipe=2), microbatches=microbatches)
     jax.effects_barrier()
     assert [shape for shape, _ in seen] == [(8, 8)] * 4
     means = sorted(mean for _, mean in seen)

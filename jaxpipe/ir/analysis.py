@@ -147,6 +147,11 @@ def literal(program: Program, value: Value) -> np.ndarray | None:
     return None
 
 
+def only_rounds(cast: Op) -> bool:
+    """Whether a cast is between floats of 16 bits or more. A coarser one quantizes on purpose."""
+    return all(value.is_inexact and value.itemsize > 1 for value in (*cast.inputs, *cast.outputs))
+
+
 def only_sums(body: Program, start: Value, end: Value) -> bool:
     """Whether a scan's body only adds to the carry that enters as `start` and leaves as `end`."""
     value = start

@@ -11,6 +11,7 @@ batch again, as a GAN's second half does, gets a loop of its own, and so do othe
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.ir.loop import Loop, PlainLoop
@@ -34,6 +35,17 @@ __all__ = ["Batch", "microbatch"]
 _LARGE = 2**20
 """Bytes. Holding this much, and more than the batch itself, for all rows at once gets a warning."""
 
+_MUCH = 0.2
+"""With this share of the products outside the loops, the batch was probably guessed wrong."""
+
+
+class _Looped(NamedTuple):
+    """A step with its loops, the inputs whose rows they split, and the rows that stay whole."""
+
+    program: Program
+    inputs: list[Value]
+    wholes: list[Whole]
+
 
 class _Refusal(Exception):
     """Why one way to lay the rows out fails, at `op`. It could split `progress` operations."""
@@ -51,22 +63,33 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
             where=loops[0].tag.where,
         )
     refusals: list[tuple[Batch, _Refusal]] = []
+    found = []
     for guess in batch.guesses():
         for rows in guess.options():
             try:
-                program, inputs, wholes = _with_loops(guess, rows)
+                found.append(_with_loops(guess, rows))
+                break
             except _Refusal as error:
                 refusals.append((guess, error))
-                continue
-            _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
-            return prune(_without_helpers(program)), inputs
-    if batch.length % batch.count:
+        if found and _share_outside(found[-1].program) <= _MUCH:
+            break
+    if not found and batch.length % batch.count:
         problem = indivisible_rows(batch.name, batch.length, batch.count)
         raise JaxpipeError(f"{problem} and mask the padding in the loss.")
-    raise _explained(*max(refusals, key=lambda pair: pair[1].progress))
+    if not found:
+        raise _explained(*max(refusals, key=lambda pair: pair[1].progress))
+    program, inputs, wholes = min(found, key=lambda each: _share_outside(each.program))
+    _warn_of_whole_rows(wholes, sum(value.nbytes for value in inputs))
+    if (share := _share_outside(program)) > _MUCH:
+        warn(
+            f"{share:.0%} of the gradient's products have no micro-batches, and so no pipeline. If "
+            "they take another batch, name both in split_argnums.",
+            max(_products_outside(program), key=product_flops).tag.where,
+        )
+    return prune(_without_helpers(program)), inputs
 
 
-def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Whole]]:
+def _with_loops(batch: Batch, rows: Rows) -> _Looped:
     program, sorting = _sorted(batch, with_constant_carries(batch.program), rows)
     inputs = [v for v in program.inputs if v in sorting.rows and v not in batch.state]
     wholes: list[Whole] = []
@@ -80,7 +103,7 @@ def _with_loops(batch: Batch, rows: Rows) -> tuple[Program, list[Value], list[Wh
         if not any(op.holds(Trait.PRODUCT) for op in sorting.looped):
             break
     _refuse_idle_loops(batch, program)
-    return program, inputs or batch.inputs[:1], wholes
+    return _Looped(program, inputs or batch.inputs[:1], wholes)
 
 
 def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sorting]:
@@ -162,6 +185,16 @@ def _warn_of_whole_rows(wholes: Sequence[Whole], batch_bytes: int) -> None:
             "and draw random numbers from partitionable threefry keys.",
             tag.where,
         )
+
+
+def _products_outside(program: Program) -> list[Op]:
+    return [op for op in program.ops if op.is_expensive and direction(op.tag.scope)]
+
+
+def _share_outside(program: Program) -> float:
+    """The share of the gradient's products that is in no loop, as for a batch that was missed."""
+    outside = sum(map(product_flops, _products_outside(program)))
+    return outside and outside / (outside + sum(map(product_flops, program.find(Loop))))
 
 
 def _without_helpers(program: Program) -> Program:

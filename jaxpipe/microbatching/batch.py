@@ -19,6 +19,7 @@ from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, descendants, free_values
 from jaxpipe.ir.scopes import direction
+from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.follow import Follower
 from jaxpipe.microbatching.splits import Rows, Splitter
 from jaxpipe.target.target import Target
@@ -36,7 +37,7 @@ class Batch:
       leaves: What each input is.
       layouts: The layout that is asked for each input, if any.
       specs: The spec that the user gave each input, if any.
-      state: The inputs that are fed back.
+      state: The inputs that are updated and fed back.
       given: The arguments that the user says hold the batch, or None.
       count: The number of micro-batches.
       guess: If none are given, which of the likely arguments to take. The likeliest is 0.
@@ -117,9 +118,15 @@ class Batch:
         made = self.descendants(program) - not_data
         alike = [
             *(others if self.given is None else ()),
-            *filter(made.__contains__, program.producers),
+            *(v for v in program.producers if v in made),
         ]
-        alike = [value for value in alike if value.shape[rows.dim : rows.dim + 1] == (length,)]
+        row_types = {(value.shape[1:], value.dtype) for value in self.inputs if value.ndim > 1}
+        alike = [
+            value
+            for value in alike
+            if value.shape[rows.dim : rows.dim + 1] == (length,)
+            or (value in others and (value.shape[1:], value.dtype) in row_types)
+        ]
 
         def leading_to(ops: Collection[Op]) -> set[Value]:
             return {value for op in ancestors(program.ops, (), ops) for value in op.inputs}
@@ -147,15 +154,20 @@ class Batch:
         return descendants(program.ops, (*self.inputs, *drawn))
 
     def weights(self, program: Program, rows: Collection[Value]) -> Iterator[set[Value]]:
-        """What to take for the weights, with ever more in it for steps that have no clear ones.
+        """Ever larger sets to take for the weights. The first that gives the step a loop is used.
 
-        A vector that isn't trained, such as the weight of each class, may go into a sum that is
-        taken before the loop.
+        The first lacks a vector that is neither fed back nor multiplied, such as the weight of each
+        class. That may then go into a sum which is taken before the loop.
         """
+        of_batch = self.descendants(program)
+        factors = (v for op in program.ops if op.holds(Trait.PRODUCT) for v in op.inputs)
+        multiplied = set(free_values(ancestors(program.ops, set(factors) - of_batch)))
         constants = (op.outputs[0] for op in program.walk() if isinstance(op, Constant))
         others = [v for v in (*program.inputs, *constants) if v in self.state or v not in rows]
         others = [value for value in others if value not in self.inputs]
-        yield {v for v in others if is_weight(v) and (v in self.state or v.ndim > 1)}
+        yield {
+            v for v in others if is_weight(v) and (v in self.state or v.ndim > 1 or v in multiplied)
+        }
         yield {v for v in others if v.is_inexact and (v.ndim or v in self._leaves)}
         yield set(program.inputs)
 

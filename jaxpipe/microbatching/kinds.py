@@ -2,15 +2,14 @@
 
 import enum
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
-from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from jaxpipe.ir.analysis import literal, program_signature
+from jaxpipe.ir.analysis import literal, only_rounds, program_signature
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Collective, Cond, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import ancestors, descendants, prune
+from jaxpipe.ir.rewrite import ancestors, descendants, substitute
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.splits import Rows, Split, Splitter, rule_of
@@ -169,8 +168,8 @@ class Sorting:
     def _keeps_terms(self, op: Op, program: Program) -> bool:
         """Whether `op` can work on each micro-batch's terms, in place of what they combine to.
 
-        In a body that saves taking the body apart. Outside one, only a gradient is worth it, whose
-        last ops the cut pass then shares between the loop and what follows it.
+        In a body, the alternative is to take the body apart. Outside one, only a gradient's ops are
+        kept, and the cut pass decides which of them to move behind the loop.
         """
         is_nested = program is not self._step
         terms = {i: self.kinds[v] for i, v in enumerate(op.inputs) if self.kinds[v].is_term}
@@ -184,7 +183,7 @@ class Sorting:
         if isinstance(op, Collective):
             groups = () if op.name in ("pmax", "pmin") else (tuple(range(len(op.inputs))),)
         elif op.name == "convert_element_type" and op in self.backward:
-            groups = ((0,),) if op.inputs[0].is_inexact and op.outputs[0].is_inexact else groups
+            groups = ((0,),) if only_rounds(op) else groups
         for group in (group for group in groups if set(terms) <= set(group)):
             others = (op.inputs[i] for i in group if i not in terms)
             if is_nested or all(literal(program, value) == 0 for value in others):
@@ -254,7 +253,7 @@ class Sorting:
         inside = [value for body in op.bodies for value in body.inputs]
         late = [inner for body in op.bodies for inner in body.ops if inner in self.late]
         waiting = [v for v in (*inside, *op.outputs) if self.kinds[v] is Kind.LATE]
-        # A scan can be taken apart, unless its operands or results are what doesn't fit.
+        # A scan can be taken apart, unless it and its body disagree on where the rows are.
         misfits = [v for v in waiting if self._causes.get(v, Cause()).reader is op]
         is_stuck = misfits if isinstance(op, Scan) else late or waiting or op.effect
         if all(map(self.is_free, decides)) and not is_stuck:
@@ -310,7 +309,11 @@ def _is_vmapped(loop: While) -> bool:
     def computing(body: Program, value: Value) -> Hashable:
         while (op := body.producers.get(value)) and op.name == "broadcast_in_dim":
             value = op.inputs[0]
-        return program_signature(prune(replace(body, outputs=(value,))))
+        # The test and the step each have their own inputs for the constants that both read.
+        consts = loop.parts(loop.inputs).consts
+        first = {x: body.inputs[consts.index(y)] for x, y in zip(body.inputs, consts, strict=False)}
+        ops = tuple(substitute(op, first) for op in ancestors(body.ops, [value]))
+        return program_signature(Program(body.inputs, ops, (first.get(value, value),)))
 
     test, step = loop.bodies
     if (any_of := test.producers.get(test.outputs[0])) is None or any_of.name != "reduce_or":
@@ -341,7 +344,7 @@ class OneBatch(Sorting):
             follows = not (direction(op.tag.scope) or gradients.isdisjoint(op.inputs))
             is_free = all(kind.is_free for kind in kinds)
             is_effect = op.effect and not op.bodies
-            needs_no_loop = op.effect or follows or op in self._settled
+            needs_no_loop = is_effect or follows or op in self._settled
             if is_free and (needs_no_loop or batch.keys().isdisjoint(op.inputs)):
                 self._free(op)
             elif Kind.LATE in kinds or follows or is_effect or op in self._postponed:

@@ -89,7 +89,7 @@ def _widens(op: Op) -> bool:
 
 
 def _counts(numbers: np.ndarray, dim: int, length: int) -> bool:
-    """Whether each of `numbers` lies as far into `length` as its own position does along `dim`."""
+    """Whether `numbers` rise evenly to `length` along `dim`, as 0 1 2 3 or 0 0 1 1 do."""
     parts = math.gcd(numbers.shape[dim], length)
     own = np.arange(numbers.shape[dim]) // (numbers.shape[dim] // parts)
     found = np.moveaxis(numbers, dim, -1) // (length // parts)

@@ -12,9 +12,9 @@ from jaxpipe.microbatching.kinds import Kind, Sorting
 def for_later_loops(program: Program, sorting: Sorting) -> set[Op]:
     """The ops of the runs that shouldn't be in the first loop.
 
-    One kind goes on with what another run leads to, as a generator does with the updated critic.
-    The other is a whole model, such as an evaluation beside a gradient. In one loop, the two would
-    be cut as a model of twice the depth.
+    A run must wait if its rows meet another run's result, as a generator's meet the updated critic.
+    A second whole model should too, such as an evaluation beside a gradient: in one loop, the two
+    would be cut as a model of twice the depth.
     """
     looped, runs = [op for op in program.ops if op in sorting.looped], DisjointSets()
     for op in looped:

@@ -122,7 +122,7 @@ class Splitter:
         return Split(operands, results, rule.combine, local=rule.local, factor=factors[0])
 
     def _reshape(self, op: Op, position: int, rows: Rows) -> Split | None:
-        """A micro-batch's turn is as many entries in memory before a reshape as after it."""
+        """A reshape keeps the order of entries, so the micro-batches' turns keep their sizes."""
         arrays = *op.inputs, *op.outputs
         given, other = arrays[position], arrays[1 - position]
         turn = rows.inner * math.prod(given.shape[rows.dim + 1 :])
@@ -175,9 +175,11 @@ class Splitter:
         for label, (dim, i) in looked_up.items():
             if factor == label or factor in rule.operands[1]:
                 along = self.own_rows.along(op.inputs[1], i, x.shape[dim])
-                if along is not None and factor in (label, rule.operands[1][along]):
-                    factors, column = [label, rule.operands[1][along]], i
-        if None in factors or (column is None and factor in looked_up):
+                other = None if along is None else rule.operands[1][along]
+                # Along a batch dimension, each row has an operand of its own to look into.
+                if other not in (None, *rule.operands[0]) and factor in (label, other):
+                    factors, column = [label, other], i
+        if column is None and factor in looked_up:
             return None
         if (split := self._by_rule(op, rule, factors, parts)) is None:
             return None
@@ -239,6 +241,7 @@ def _with_own_numbers(
     column: int, inner: int, count: int, params: Any, shard: Shard, x: Any, indices: Any, *rest: Any
 ) -> Sequence[Any]:
     """Runs a gather or a scatter, with the rows in a `column` numbered within the micro-batch."""
-    own = indices // (count * inner) * inner + indices % inner
+    numbers = indices.astype(int)
+    own = (numbers // (count * inner) * inner + numbers % inner).astype(indices.dtype)
     is_column = lax.broadcasted_iota(int, indices.shape, indices.ndim - 1) == column
     return shard.bind(x, jnp.where(is_column, own, indices), *rest, **params)

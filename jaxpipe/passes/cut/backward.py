@@ -5,7 +5,7 @@ earlier chunks, and any choice that respects that is right, so a poor one costs 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.ops import Barrier
@@ -32,7 +32,7 @@ def tag_backward_ops(
     """
     tagger = _Tagger(body, shared, twins, weights, chunks - 1)
     loose = [op for op in body.ops if not tagger.add(op)]
-    # What nothing holds runs as late as it can: a chunk that ends with a view starts with one.
+    # The other ops go to their readers, as the transpose of a chunk's last reshape should.
     for op in reversed(loose):
         readers = tagger.readers(op)
         if readers and not any(reader in tagger.tail for reader in readers):
@@ -61,8 +61,10 @@ class _Tagger:
         gradients = body.outputs[len(body.outputs) - len(weights) :]
         self.chunks = {op: op.tag.chunk for op in body.ops if op.tag.chunk is not None}
         self.tail = find_tail(body, gradients, self._same)
-        self._present = self._where_read(forms_of_weights(body, shared))
+        self._weights = forms_of_weights(body, shared)
+        self._present = self._where_read()
         self._wanted = self._where_updated(dict(zip(gradients, weights, strict=True)))
+        self._floors = self._least_chunks()
         self._floating = set(body.inputs)
         self._limits: dict[Value, int] = {}  # The last chunk whose backward job can read a value.
         self._latest = 0  # The chunk of the latest node, or of the latest repetition of one.
@@ -86,9 +88,10 @@ class _Tagger:
             x for each in direct for x in ([each] if each in self.chunks else self.readers(each))
         ]
 
-    def _where_read(self, weights: Collection[Value]) -> dict[Value, Chunks]:
+    def _where_read(self) -> dict[Value, Chunks]:
         """The chunks in which the forward pass has each activation, and each form of a weight."""
         found: dict[Value, Chunks] = defaultdict(frozenset)
+        weights = self._weights
         for op in reversed(self._body.ops):
             if op in self.chunks and op.tag.role is not Role.BACKWARD:
                 for value in (*op.inputs, *op.outputs):
@@ -115,6 +118,15 @@ class _Tagger:
                 of_layer = layers[result.shape, _layer_given(op, i)]
                 found[value] = of_layer or found.get(result, Chunks())
         return {value: chunks for value, chunks in found.items() if value not in self._same}
+
+    def _least_chunks(self) -> dict[Value, int]:
+        """For each value, the last chunk that has a weight whose gradient needs it."""
+        found = {value: min(chunks) for value, chunks in self._wanted.items() if chunks}
+        for op in reversed(self._body.ops):
+            if op not in self.tail:
+                floor = max((found.get(value, 0) for value in op.outputs), default=0)
+                found.update((value, max(floor, found.get(value, 0))) for value in op.inputs)
+        return found
 
     def _floats(self, op: Op) -> bool:
         if isinstance(op, Barrier) and op.tag.role is Role.BACKWARD:
@@ -156,6 +168,10 @@ class _Tagger:
         places = _common([places, *(self._wanted.get(value, Chunks()) for value in op.outputs)])
         if op.tag.rematerialized and self._latest in places:
             places = Chunks([self._latest])
+        if not op.is_expensive and self._weights.isdisjoint(op.inputs):
+            # A cheap op must not follow an early residual, and take the whole pass with it.
+            floor = max(self._floors.get(value, 0) for value in op.outputs)
+            places = Chunks(chunk for chunk in places if chunk >= floor)
         limit = self._limit(op)
         allowed = () if op in self.tail else (chunk for chunk in places if chunk <= limit)
         chunk = self.chunks[op] = max(allowed, default=limit)

@@ -15,7 +15,7 @@ from jaxpipe.passes.cut.twins import find_twins
 
 
 def weights_of_gradients(compilation: Compilation, loop: Loop) -> list[list[Value]]:
-    """For each gradient of `loop`, the shared inputs that it updates, or has the place of."""
+    """For each gradient, the shared inputs that it updates, or that it is fed back as."""
     program, sets = compilation.program, DisjointSets()
     for op in program.ops:
         for result in () if isinstance(op, Loop) else op.outputs:

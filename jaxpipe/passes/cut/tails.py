@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpipe.ir.analysis import literal
+from jaxpipe.ir.analysis import literal, only_rounds
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop, Placement
 from jaxpipe.ir.ops import Constraint
@@ -52,7 +52,7 @@ def _is_linear(body: Program, op: Op, same: Collection[Value]) -> bool:
     if not op.has(Trait.ANY_FLOAT) and any(value.itemsize < 4 for value in arrays):
         return False
     if isinstance(op, Constraint) or op.name == "convert_element_type":
-        return True
+        return isinstance(op, Constraint) or only_rounds(op)
     rule = rule_for(op)
     return any(
         varying <= set(group) and all(literal(body, op.inputs[i]) == 0 for i in {*group} - varying)

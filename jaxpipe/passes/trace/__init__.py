@@ -26,12 +26,13 @@ def run(compilation: Compilation) -> Compilation:
     trees = compilation.call.tree, compilation.traced.result_tree
     if count := compilation.options.microbatches:
         given = compilation.options.split_argnums
+        fed_back = find_successors(program, *trees).values()
         candidates = Batch(
             program,
             compilation.traced.leaves,
             compilation.requested_inputs,
             stated_specs(compilation.call, compilation.options),
-            {program.inputs[i] for i in find_successors(program, *trees).values()},
+            {program.inputs[i] for i in fed_back} - set(program.outputs),
             None
             if given is None
             else argnums("split_argnums", given, len(compilation.call.abstract[0])),
