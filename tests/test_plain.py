@@ -425,6 +425,14 @@ def test_an_input_whose_spec_shows_where_its_rows_are(shards):
     check_plain(loss_fn, mlp([8] * 4), normal(0, 4, 8, 8), mesh=mesh, in_specs=specs)
 
 
+def test_an_input_whose_spec_splits_only_its_features():
+    mesh, specs = jp.make_mesh(model=2), (None, P(None, "model"))
+    args = mlp([16, 8, 8]), normal(0, 12, 16)
+    fn = jax.value_and_grad(lambda params, x: forward(params, x).mean())
+    step, _ = check(fn, mesh, *args, microbatches=2, in_specs=specs)
+    assert len(step.plan(*args).loops) == 1
+
+
 def test_the_batch_is_inferred_or_named():
     def loss_fn(params, classes, x, labels, mask):
         each = optax.softmax_cross_entropy_with_integer_labels(forward(params, x), labels)

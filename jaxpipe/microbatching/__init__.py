@@ -64,14 +64,13 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
         )
     refusals: list[tuple[Batch, _Refusal]] = []
     found = []
-    for guess in batch.guesses():
-        for rows in guess.options():
-            try:
-                found.append(_with_loops(guess, rows))
-                break
-            except _Refusal as error:
-                refusals.append((guess, error))
-        if found and _share_outside(found[-1].program) <= _MUCH:
+    for guess, rows in ((guess, rows) for guess in batch.guesses() for rows in guess.options()):
+        try:
+            found.append(_with_loops(guess, rows))
+        except _Refusal as error:
+            refusals.append((guess, error))
+            continue
+        if _share_outside(found[-1].program) <= _MUCH:
             break
     if not found and batch.length % batch.count:
         problem = indivisible_rows(batch.name, batch.length, batch.count)
