@@ -43,8 +43,7 @@ def with_constant_carries(program: Program) -> Program:
         op = op.with_bodies(*map(with_constant_carries, op.bodies))
         if not isinstance(op, Scan):
             return builder.add(op)
-        body, barriers = op.body, op.body.find(Barrier)
-        behind = {y: x for each in barriers for x, y in zip(each.inputs, each.outputs, strict=True)}
+        body, behind = op.body, _copies(op.body)
         ends = zip(op.parts(body.inputs).carries, body.outputs, strict=False)
         kept = [i for i, (start, end) in enumerate(ends) if behind.get(end, end) is start]
         order = sorted(range(len(op.inputs)), key=lambda i: i - op.consts not in kept)
@@ -55,6 +54,16 @@ def with_constant_carries(program: Program) -> Program:
         return [op.inputs[op.consts + i] if i in kept else y for i, y in enumerate(op.outputs)]
 
     return rewrite(program, rule)
+
+
+def _copies(body: Program) -> dict[Value, Value]:
+    """For each value that only passed barriers, or gained or lost a weak type, what it was."""
+    found: dict[Value, Value] = {}
+    for op in body.ops:
+        if isinstance(op, Barrier) or op.name == "convert_element_type":
+            pairs = zip(op.inputs, op.outputs, strict=True)
+            found |= {y: found.get(x, x) for x, y in pairs if x.type == y.type}
+    return found
 
 
 def free_part(op: Op, sorting: Sorting) -> Op | None:

@@ -170,7 +170,8 @@ def _leaves_in_place(graph: Graph, middle: Choice, ends: Ends) -> bool:
 def _plain_seconds(graph: Graph, choice: Choice, ends: Ends, prices: Prices) -> float:
     """A step's time if the `ends` are in chunks of `choice`, with their weights split at rest."""
     readers = {graph.nodes[i].weights: graph.nodes[i].op for i in sorted(ends.nodes)}
-    return _in_lock_step(choice, prices) + prices.gathering(readers.values())
+    others = (node.op for i, node in enumerate(graph.nodes) if i not in ends.nodes)
+    return _in_lock_step(choice, prices) + prices.gathering(readers.values(), others)
 
 
 def _spanning_seconds(graph: Graph, middle: Choice, ends: Ends, prices: Prices) -> float:

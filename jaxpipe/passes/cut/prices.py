@@ -54,11 +54,16 @@ class Prices:
         gather = links.seconds("all_gather", zero, nbytes / ways(zero, target.sizes))
         return 2 * (links.seconds("all_to_all", pipe, nbytes) + self.microbatches * gather)
 
-    def gathering(self, ops: Iterable[Op]) -> float:
-        """The time to gather the trained weights of `ops` over the ranks, and scatter gradients."""
+    def gathering(self, ops: Iterable[Op], others: Iterable[Op]) -> float:
+        """The time to gather the trained weights of `ops` over the ranks, and scatter gradients.
+
+        A weight that is like one of the `others` shares a variable with it, and isn't split.
+        """
         assert self._target.pipe_axis is not None
+        common = {v.type for op in others for v in op.inputs if v in self._same}
         weights = {v for op in ops for v in op.inputs if v in self._active and v in self._same}
-        part = sum(map(self._rough.nbytes, weights)) / self._target.ranks
+        nbytes = sum(self._rough.nbytes(v) for v in weights if v.type not in common)
+        part = nbytes / self._target.ranks
         return 2 * self._target.timer.links.seconds("all_gather", (self._target.pipe_axis,), part)
 
     def on_all_ranks(self, ops: Sequence[Op]) -> float:
