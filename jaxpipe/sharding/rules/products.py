@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxpipe.ir.program import Op
+from jaxpipe.sharding import ragged
 from jaxpipe.sharding.rule import Factor, Factors, Rule, Shard
 from jaxpipe.sharding.rules.common import Table, linear_in
 
@@ -28,20 +29,19 @@ def _dot_general(op: Op) -> Rule:
     return Rule((left, right), (result,), linear=linear_in(op, (0,), (1,)))
 
 
-def _ragged_dot_general(op: Op) -> Rule | None:
-    """A product whose ragged dimension and groups stay whole."""
-    numbers = op.params["ragged_dot_dimension_numbers"]
-    if op.inputs[2].ndim != 1:
-        return None
-    left, right, result = _dot_labels(op, numbers.dot_dimension_numbers)
-    groups = [right[d] for d in numbers.rhs_group_dimensions]
-    result = tuple(d for d in result if d not in groups)
-    result = (None,) * (op.outputs[0].ndim - len(result)) + result  # A result for each group.
-    whole = [*numbers.lhs_ragged_dimensions, *groups]
-    left, right, result = (
-        tuple(None if d in whole else d for d in factors) for factors in (left, right, result)
+def _ragged_dot_general(op: Op) -> Rule:
+    """The rows and the groups stay whole here, since `partitioner/experts.py` splits them.
+
+    Where the ragged dimension is a batch dimension, there are no groups, and it splits as usual.
+    """
+    labels, linear = ragged.Labels.of(op), linear_in(op, (0,), (1,))
+    if ragged.GROUPS not in (*labels.right, *labels.result):
+        return Rule(labels.operands, (labels.result,), linear=linear, local=ragged.local_product)
+    *operands, result = (
+        tuple(None if factor in (ragged.ROWS, ragged.GROUPS) else factor for factor in factors)
+        for factors in (*labels.operands, labels.result)
     )
-    return Rule((left, right, (None,)), (result,), linear=linear_in(op, (0,), (1,)))
+    return Rule(tuple(operands), (result,), linear=linear)
 
 
 @dataclass(frozen=True)
