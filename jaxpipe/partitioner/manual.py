@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.layout import Layout, Sizes, spec_axes
 from jaxpipe.ir.ops import Collective, ShardMap
-from jaxpipe.ir.program import Op, Program
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import Builder, rewrite
+from jaxpipe.sharding.permutes import add_permute
 
 
 def manual_layouts(op: ShardMap, sizes: Sizes) -> tuple[list[Layout], list[Layout]]:
@@ -48,23 +48,22 @@ class ManualCall(Op):
     @staticmethod
     def of(op: ShardMap, excluded: str | None) -> "ManualCall":
         """If `op` runs on only one rank, `excluded` is the pipe axis."""
-        return ManualCall(op.inputs, op.outputs, op.tag).with_bodies(_convert(op.body, excluded))
+        body = _convert(op.body, excluded, op.params["mesh"].shape)
+        return ManualCall(op.inputs, op.outputs, op.tag).with_bodies(body)
 
     def run(self, *args: Any) -> Sequence[Any]:
         return evaluate(self.body, *args)
 
 
-def _convert(body: Program, excluded: str | None) -> Program:
+def _convert(body: Program, excluded: str | None, sizes: Sizes) -> Program:
     """Replaces the collectives that would hang on a rank, or that need JAX's `check_vma` types."""
 
     def convert(op: Op) -> Op:
         if op.bodies:
-            return replace(op, bodies=tuple(_convert(inner, excluded) for inner in op.bodies))
+            return replace(op, bodies=tuple(_convert(each, excluded, sizes) for each in op.bodies))
         if not isinstance(op, Collective):
             return op
         same = op.inputs, op.outputs, op.tag
-        if op.name == "ppermute" and excluded:
-            return _PermuteByGathering(*same, axes=op.axes, pairs=op.params["perm"])
         if op.name == "psum_invariant" or (op.name == "psum" and excluded in op.axes):
             kept = tuple(axis for axis in op.axes if axis != excluded)
             return _Sum(*same, axes=kept, equal_along=excluded if excluded in op.axes else None)
@@ -73,7 +72,16 @@ def _convert(body: Program, excluded: str | None) -> Program:
             return _Gather(*same, axes=op.axes, dim=dim, tiled=tiled)
         return op
 
-    return body.with_ops([convert(op) for op in body.ops])
+    def without_permute(builder: Builder, op: Op) -> list[Value] | None:
+        if not (excluded and isinstance(op, Collective) and op.name == "ppermute"):
+            return None
+        # JAX numbers a permute's devices in the mesh's order, whatever the order of its axes.
+        axes, pairs = tuple(axis for axis in sizes if axis in op.axes), op.params["perm"]
+        return [
+            add_permute(builder, x, axes, pairs, sizes, op.tag, guarded=True) for x in op.inputs
+        ]
+
+    return rewrite(body.with_ops([convert(op) for op in body.ops]), without_permute)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -99,21 +107,3 @@ class _Gather(Collective):
 
     def run(self, *args: Any) -> Sequence[Any]:
         return [lax.all_gather(args[0], self.axes, axis=self.dim, tiled=self.tiled)]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _PermuteByGathering(Collective):
-    """A `ppermute`, done as an all-gather and an index.
-
-    A real one waits for every device, so it would hang under a rank's guard.
-    """
-
-    name: str = "all_gather"
-    pairs: Sequence[tuple[int, int]]
-
-    def run(self, *args: Any) -> Sequence[Any]:
-        sources = np.full(lax.axis_size(self.axes), -1)
-        for source, target in self.pairs:
-            sources[target] = source
-        own = jnp.asarray(sources)[lax.axis_index(self.axes)]
-        return [jnp.where(own < 0, 0, lax.all_gather(x, self.axes)[own]) for x in args]
