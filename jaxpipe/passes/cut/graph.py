@@ -4,6 +4,7 @@ Most ops *float*: they read only weights, or cheaply derive something from the b
 wherever they are needed. The others are nodes, and so is each layer of a scan.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,12 @@ from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 
 _KEEP_ONE_HOT = "convert_element_type", "sharding_constraint"
+
+_MOST_LAYERS = 1024
+"""A longer scan is over time, as when each step reads its row of a table of positions."""
+
+_RUNS = 240
+"""A scan over time may be cut between this many runs of steps. Most numbers of ranks divide it."""
 
 
 class Origin(NamedTuple):
@@ -46,17 +53,22 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """An op, or the step of a scan that reads entry `layer` of its stacked inputs.
+    """An op, or the steps of a scan that read the entries `layers` of its stacked inputs.
 
     Its `cost`, in seconds, includes its backward pass, and `weights` are those that it reads.
     It `looks_up` rows by their numbers, or by a product with a one-hot mask.
     """
 
     op: Op
-    layer: int | None
+    layers: Sequence[int]
     cost: float
     weights: tuple[Origin, ...]
     looks_up: bool
+
+    @property
+    def layer(self) -> int | None:
+        """The first of its layers. Only in a scan over time has it more than one."""
+        return self.layers[0] if self.layers else None
 
     @property
     def stacked_inputs(self) -> Sequence[Value]:
@@ -150,11 +162,11 @@ def build_graph(
             continue
 
         layers = _layers(op, marked, weights)
-        each = cost(op) / len(layers)
+        each, looks_up = cost(op) / max(sum(map(len, layers)), 1), _looks_up(body, op)
         first, last = len(nodes), len(nodes) + len(layers) - 1
-        nodes += [Node(op, layer, each, read, _looks_up(body, op)) for layer in layers]
+        nodes += [Node(op, own, each * max(len(own), 1), read, looks_up) for own in layers]
         links += [Link(made_by[value], first, value) for value in op.inputs if value in made_by]
-        if isinstance(op, Scan) and layers != [None]:
+        if isinstance(op, Scan) and layers[0]:
             consts, carries, stacked = op.parts(op.inputs)
             links += [Link(i, i + 1, value) for i in range(first, last) for value in carries]
             links += [Link(made_by[v], last, v) for v in (*consts, *stacked) if v in made_by]
@@ -175,13 +187,15 @@ def _looks_up(body: Program, op: Op) -> bool:
     return op.name == "gather" or (op.name == "dot_general" and any(map(is_one_hot, op.inputs)))
 
 
-def _layers(op: Op, marked: bool, weights: Collection[Value]) -> Sequence[int | None]:
-    """The layers of a scan that can be cut, in the order they run. Any other op has one, None."""
+def _layers(op: Op, marked: bool, weights: Collection[Value]) -> Sequence[Sequence[int]]:
+    """The layers of each node of `op`, in the order they run. An op that can't be cut has none."""
     if not isinstance(op, Scan) or not op.length:
-        return [None]
+        return [()]
     if not marked and not any(value in weights for value in op.stacked_inputs):
-        return [None]
-    return op.order
+        return [()]
+    count = op.length if marked or op.length <= _MOST_LAYERS else _RUNS
+    bounds = (op.length * i // count for i in range(count + 1))
+    return [op.order[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def _is_marked(op: Op) -> bool:
