@@ -13,6 +13,7 @@ from jaxpipe.sharding.rules import (
     custom,
     elementwise,
     indexing,
+    kernels,
     linalg,
     products,
     random,
@@ -28,6 +29,7 @@ __all__ = ["RULES", "register_rule", "rule_for"]
 RULES: Table = {
     **elementwise.RULES,
     **indexing.RULES,
+    **kernels.RULES,
     **linalg.RULES,
     **products.RULES,
     **random.RULES,
