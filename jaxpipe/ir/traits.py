@@ -114,7 +114,7 @@ _HARMLESS_ROWS = (
     (_T.FUSES_OPERANDS | _T.IN_PLACE | _T.ANY_FLOAT | _T.UPDATES, "dynamic_update_slice"),
     (_T.SCATTERS | _T.UPDATES | _T.IN_PLACE, "scatter scatter-add"),
     (_T.SCATTERS | _T.UPDATES, "scatter-max scatter-min scatter-mul scatter-sub"),
-    (_T.ELEMENTWISE | _T.ANY_FLOAT, "xla_metadata_value"),
+    (_T.ELEMENTWISE | _T.ANY_FLOAT, "change_memory xla_metadata_value"),
     (_NONE, "bitcast_convert_type"),
     # Reductions.
     (_T.REDUCES | _T.FUSES_OPERANDS | _T.ANY_FLOAT | _T.KEEPS_ORDER, "reduce_sum"),

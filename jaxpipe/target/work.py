@@ -9,7 +9,7 @@ from jax.extend import core
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir import compat
-from jaxpipe.ir.program import Op
+from jaxpipe.ir.program import Op, Value
 from jaxpipe.ir.traits import CUDNN_ATTENTION, Trait
 
 
@@ -89,8 +89,14 @@ def _dot_general(op: Op) -> Work:
 
 
 def _ragged_dot_general(op: Op) -> Work:
-    """The same whether the rows are ragged or, as in a weight's gradient, the terms are."""
+    """The same whether the rows are ragged or, as in a weight's gradient, the terms are.
+
+    If devices have different experts, each is taken to own an equal share of the rows.
+    """
     (lhs, rhs, *_), numbers = op.inputs, op.params["ragged_dot_dimension_numbers"]
+    owners, ragged = getattr(op, "owners", 1), numbers.lhs_ragged_dimensions
+    shape = tuple(math.ceil(n / owners) if d in ragged else n for d, n in enumerate(lhs.shape))
+    lhs = Value(shape, lhs.dtype)
     return _dot(lhs, rhs, numbers.dot_dimension_numbers, tuple(numbers.rhs_group_dimensions))
 
 

@@ -7,7 +7,6 @@ from functools import cached_property
 
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.jaxprs import ONLY_FOR_DERIVATIVES
-from jaxpipe.ir.layout import ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, CustomDerivative, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
@@ -43,16 +42,11 @@ class Prices:
         return self._seconds[op]
 
     def moving(self, stacks: Iterable[Value]) -> float:
-        """The time to deal `stacks` out to the ranks, and to bring their gradients back.
-
-        ZeRO leaves a stack that is dealt out split, so each forward and backward job gathers it.
-        """
-        target, links = self._target, self._target.timer.links
+        """The time to deal `stacks` out to the ranks, and to bring their gradients back."""
+        target = self._target
         nbytes = sum(map(self._rough.nbytes, stacks)) / target.ranks
-        zero_axis = self._compilation.options.zero_axis
-        pipe, zero = ((axis,) if axis else () for axis in (target.pipe_axis, zero_axis))
-        gather = links.seconds("all_gather", zero, nbytes / ways(zero, target.sizes))
-        return 2 * (links.seconds("all_to_all", pipe, nbytes) + self.microbatches * gather)
+        pipe = (target.pipe_axis,) if target.pipe_axis else ()
+        return 2 * target.timer.links.seconds("all_to_all", pipe, nbytes)
 
     def gathering(self, ops: Iterable[Op], others: Iterable[Op]) -> float:
         """The time to gather the trained weights of `ops` over the ranks, and scatter gradients.
