@@ -15,14 +15,14 @@ _SHARE_OF_RESULT = {
 """For a group of `n` devices."""
 
 
-def bytes_sent(hlo: str, devices: int) -> float:
-    """A collective in a loop counts once for each trip."""
+def bytes_sent(hlo: str, devices: int, unknown_trips: int | None = None) -> float:
+    """A collective in a loop counts once for each trip. See `trips` for `unknown_trips`."""
     module, total = Module(hlo), 0.0
     for instruction, callers in module.walk(module.entry):
         if share := _SHARE_OF_RESULT.get(instruction.opcode.removesuffix("-start")):
             size = sum(array.nbytes for array in _result(module, instruction).arrays)
-            trips = math.prod(map(_trips, callers))
-            total += trips * size * share(_group_size(instruction) or devices)
+            runs = math.prod(trips(caller, unknown_trips) for caller in callers)
+            total += runs * size * share(_group_size(instruction) or devices)
     return total
 
 
@@ -34,11 +34,14 @@ def _result(module: Module, collective: Instruction) -> Instruction:
     return next(instruction for instruction in every if collective.name in instruction.operands)
 
 
-def _trips(caller: Instruction) -> int:
+def trips(caller: Instruction, unknown: int | None = None) -> int:
+    """How often `caller` runs each of its computations, or `unknown` if that depends on data."""
     if caller.opcode not in ("while", "conditional"):
         return 1
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', caller.rest):
         return int(known[1])
+    if unknown is not None:
+        return unknown
     raise ValueError(f"XLA doesn't say how often {caller.name} runs its collectives.")
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning
 
 CLASSES = 4
 """How many experts there are, and how many values `Stream.ids` takes."""
@@ -27,7 +28,9 @@ class Stream(NamedTuple):
 class Block(NamedTuple):
     """`apply(w, stream)` returns a new `Stream`, or an array to add to `stream.x`.
 
-    `w` has the weights as attributes, and `w.pin(x)`, which may pin the layout of `x`.
+    `w` has the weights as attributes, and `w.pin(x)`, which may pin the layout of `x`. With
+    `w.by_position(fn)`, `fn(x, axis)` gets a part of each row in a `shard_map` over `axis`, or
+    whole rows and None.
     """
 
     apply: Callable[[Any, Stream], Array | Stream]
@@ -36,6 +39,9 @@ class Block(NamedTuple):
 
 
 BLOCKS: dict[str, Block] = {}
+
+RAGGED = "sorted_experts", "dropless_experts"
+"""The blocks that can't run under `vmap`, although they mix rows."""
 
 
 def block(*, mixes_rows: bool = False, **weights: str) -> Callable[[Any], Any]:
@@ -108,6 +114,41 @@ def fused_attention(w: Any, s: Stream) -> Array:
     return _attend(*jnp.split(s.x @ w.qkv, 3, -1)) @ w.out
 
 
+@block(qkv="df", out="ad")
+def fused_heads(w: Any, s: Stream) -> Array:
+    """The fused weight is taken apart by a reshape."""
+    qkv = (s.x @ w.qkv).reshape(*s.ids.shape, 3, -1)
+    return _attend(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2]) @ w.out
+
+
+@block(q="da", k="dk", v="dk", out="ad")
+def grouped_attention(w: Any, s: Stream) -> Array:
+    """Four query heads share two heads of keys and values: fewer than some model axes have."""
+    q, k, v = ((s.x @ each).reshape(*s.ids.shape, -1, 2) for each in (w.q, w.k, w.v))
+    scores = 0.25 * jnp.einsum("bqhgd,bkhd->bhgqk", q.reshape(*k.shape[:3], -1, 2), k)
+    y = jnp.einsum("bhgqk,bkhd->bqhgd", jax.nn.softmax(scores), v)
+    return y.reshape(*s.ids.shape, -1) @ w.out
+
+
+@block(kernel="dd")
+def ring(w: Any, s: Stream) -> Array:
+    """Each position meets all earlier ones, which come to it around a ring of devices."""
+
+    def meet(x: Array, axis: str | None) -> Array:
+        count, index = (lax.axis_size(axis), lax.axis_index(axis)) if axis else (1, 0)
+        positions, other, terms = jnp.arange(x.shape[1]), x, []
+        for hop in range(count):
+            if hop:
+                other = lax.ppermute(other, axis, [(i, (i + 1) % count) for i in range(count)])
+            offset = (index - (index - hop) % count) * len(positions)
+            is_seen = positions[:, None] + offset >= positions
+            pairs = jnp.tanh(x[:, :, None] * other[:, None])
+            terms.append(jnp.where(is_seen[..., None], pairs, 0).sum(2))
+        return sum(terms[1:], terms[0])
+
+    return w.by_position(meet)(s.x @ w.kernel) / s.x.shape[1]
+
+
 @block(kernel="3da", out="ad")
 def convolution(w: Any, s: Stream) -> Array:
     h = lax.conv_general_dilated(s.x, w.kernel, (1,), "SAME", None, None, ("NWC", "WIO", "NWC"))
@@ -170,6 +211,18 @@ def sorted_experts(w: Any, s: Stream) -> Array:
     )
 
 
+@block(router="dc", up="edh", gate="edh", down="ehd", mixes_rows=True)
+def dropless_experts(w: Any, s: Stream) -> Array:
+    """Top-2 routing by sorting, with row-wise ops that aren't 0 at 0 between the products."""
+    x = s.x.reshape(-1, s.x.shape[-1])
+    best, chosen = lax.top_k(_scores(w, s).reshape(-1, CLASSES), 2)
+    order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=CLASSES)
+    up, gate = (lax.ragged_dot(x[order // 2], each, sizes) for each in (w.up, w.gate))
+    y = lax.ragged_dot(jnp.cos(up) * jax.nn.sigmoid(gate), w.down, sizes)
+    y *= jax.nn.softmax(best).ravel()[order, None]
+    return jnp.zeros_like(x).at[order // 2].add(y).reshape(s.x.shape)
+
+
 @block(router="dc")
 def new_ids(w: Any, s: Stream) -> Stream:
     """Integers made from activations, which later layers can't remake from the batch."""
@@ -202,6 +255,20 @@ def slices(w: Any, s: Stream) -> Array:
 
 
 @block(kernel="dd")
+def shifts(w: Any, s: Stream) -> Array:
+    """Positions move by a slice and a pad, and by rolls in both directions."""
+    h = jnp.tanh(s.x @ w.kernel)
+    late = jnp.pad(h[:, :-1] * s.x[:, 1:], ((0, 0), (1, 0), (0, 0)), constant_values=0.5)
+    return late + 0.5 * jnp.roll(h, 1, 1) - 0.25 * jnp.roll(h, -3, 1)
+
+
+@block(kernel="dd")
+def sliding_sum(w: Any, s: Stream) -> Array:
+    h = jnp.tanh(s.x @ w.kernel)
+    return lax.reduce_window(h, 0.0, lax.add, (1, 3, 1), (1, 1, 1), [(0, 0), (2, 0), (0, 0)]) / 3
+
+
+@block(kernel="dd")
 def cumulative_sum(w: Any, s: Stream) -> Array:
     return jnp.cumsum(jnp.tanh(s.x @ w.kernel), 1) / s.x.shape[1]
 
@@ -213,6 +280,16 @@ def recurrence(w: Any, s: Stream) -> Array:
         return h, h
 
     return lax.scan(cell, jnp.zeros_like(s.x[:, 0]), s.x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+@block(kernel="dd", positions="td")
+def time_scan(w: Any, s: Stream) -> Array:
+    """It scans over a weight, as a stack of layers does, but the steps are those of time."""
+
+    def cell(h: Array, position: Array) -> tuple[Array, None]:
+        return jnp.tanh(0.5 * h @ w.kernel + position) + 0.25 * s.x, None
+
+    return lax.scan(cell, s.x, w.positions)[0]
 
 
 @block(up="dh", down="hd", scale="d", mixes_rows=True)
@@ -252,6 +329,34 @@ _product.defvjp(
     lambda x, kernel: (x @ kernel, (x, kernel)),
     lambda saved, g: (0.5 * g @ saved[1].T, 1.5 * jnp.einsum("bli,blo->io", saved[0], g)),
 )
+
+
+def _centered(x: Array) -> Array:
+    return x - x.mean(-1, keepdims=True)
+
+
+def _partition(mesh: Any, operands: Any, result: Any) -> Any:
+    by_row = jax.NamedSharding(mesh, jax.P(*operands[0].sharding.spec[:2]))
+    return mesh, _centered, by_row, (by_row,)
+
+
+_centering_kernel = custom_partitioning(_centered)
+_centering_kernel.def_partition(
+    _partition, sharding_rule="b l d -> b l d", need_replication_factors=("d",)
+)
+
+
+@jax.custom_vjp
+def _center(x: Array) -> Array:
+    return _centering_kernel(x)
+
+
+_center.defvjp(lambda x: (_centering_kernel(x), None), lambda _, g: (_centering_kernel(g),))
+
+
+@block(kernel="dd")
+def custom_partitioned(w: Any, s: Stream) -> Array:
+    return jnp.tanh(_center(w.pin(s.x @ w.kernel)))
 
 
 @block(kernel="dd")

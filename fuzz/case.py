@@ -36,6 +36,7 @@ class Layer:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         sizes = {"d": self.width, "o": self.out, "h": self.hidden, "1": 1, "3": 3}
         sizes |= {"a": 8, "f": 24}  # Attention's heads side by side, and a fused q, k and v.
+        sizes |= {"k": 4, "t": 24}  # Two heads of keys, and the steps of a scan over time.
         sizes |= {"c": CLASSES, "e": CLASSES}  # Tensor parallelism splits only the experts, "e".
         weights = BLOCKS[self.block].weights
         return {name: (*self.stack, *map(sizes.__getitem__, weights[name])) for name in weights}
@@ -50,6 +51,8 @@ class Model:
     head_marked: bool
     label_lookup: str
     """How a cross-entropy finds each label's log-probability."""
+    shifted: bool
+    """Whether the logits lose their last position, and the labels their first."""
     weight_penalty: bool
     aux: dict[str, str]
     """The name of each aux output's reduction: over micro-batches, or in a plain step over rows."""

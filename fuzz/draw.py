@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fuzz import layouts
-from fuzz.blocks import BLOCKS
+from fuzz.blocks import BLOCKS, RAGGED
 from fuzz.case import Case, Layer, Model, Plain
 from fuzz.dice import Dice
 from fuzz.model import AUX, LABEL_LOOKUPS, REDUCTIONS, WRAPPERS
@@ -88,7 +88,7 @@ def _as_plain(dice: Dice, case: Case) -> Case:
 
 
 def _rows_apart(layer: Layer) -> Layer:
-    if layer.block == "sorted_experts":  # `ragged_dot` can't run under `vmap`.
+    if layer.block in RAGGED:
         layer = replace(layer, block="experts")
     return replace(layer, by_row=BLOCKS[layer.block].mixes_rows)
 
@@ -102,7 +102,7 @@ def _model(dice: Dice, mesh: dict[str, int], chunks: int, layout: str) -> Model:
         # A stack gives a deep model its segments for the compile time of one layer.
         layer = _layer(dice, layers, stacked=dice.chance(0.45 if missing > 4 else 0.15))
         pin = layouts.any_spec(dice, mesh, 3) if dice.chance(0.15) else None
-        if layout == "sequence":
+        if layout == "sequence" or (layout == "context" and not layers):
             pin = layouts.on_mesh((("data",), ("model",), ()), mesh)
         layer = replace(
             layer,
@@ -115,12 +115,13 @@ def _model(dice: Dice, mesh: dict[str, int], chunks: int, layout: str) -> Model:
         layers.append(layer)
     return Model(
         layers=tuple(layers),
-        length=dice.pick([4, 4, 4, 2, 3, 6, 1]),
+        length=dice.pick([4, 4, 4, 8, 8, 2, 3, 6, 1]),
         # The largest makes an embedding that is split over the ranks at rest.
         vocabulary=dice.pick([16, 16, 12, 11, 768]),
         head=dice.pick(HEADS),
         head_marked=marks,
         label_lookup=dice.pick(LABEL_LOOKUPS),
+        shifted=dice.chance(0.3),
         weight_penalty=dice.chance(0.15),
         aux={name: dice.pick(REDUCTIONS) for name in AUX if dice.chance(0.25)},
     )

@@ -1,13 +1,22 @@
 """Drawing a mesh, and the specs of a step's arguments."""
 
 import math
+from collections.abc import Sequence
 
 from fuzz.blocks import BLOCKS
 from fuzz.case import Case, Spec
 from fuzz.dice import Dice
 
 DEVICES = 8
-LAYOUTS = {"none": 1, "data": 2, "tensor": 3, "sequence": 2, "fsdp": 2, "arbitrary": 4}
+LAYOUTS = {
+    "none": 1,
+    "data": 2,
+    "tensor": 3,
+    "sequence": 2,
+    "context": 2,
+    "fsdp": 2,
+    "arbitrary": 4,
+}
 
 
 def draw_mesh(dice: Dice) -> dict[str, int]:
@@ -32,16 +41,21 @@ def on_mesh(spec: Spec, mesh: dict[str, int]) -> Spec:
     return tuple(tuple(axis for axis in axes if axis in mesh) for axes in spec)
 
 
+def dividing(spec: Sequence[tuple[str, ...]], shape: Sequence[int], mesh: dict[str, int]) -> Spec:
+    """`spec`, less the axes that wouldn't divide their dimension."""
+    each = zip(shape, spec, strict=True)
+    return tuple(
+        () if size % math.prod(mesh[axis] for axis in axes) else axes for size, axes in each
+    )
+
+
 def draw_specs(dice: Dice, case: Case) -> dict[str, Spec]:
     """Specs in the style of `case.layout`, less the axes that wouldn't divide their dimension."""
     batch = dict.fromkeys(["batch/tokens", "batch/mask"], (case.rows, case.model.length))
     specs = {}
     for path, shape in (case.model.shapes() | batch).items():
         if (wanted := _wanted(dice, case, path, len(shape))) is not None:
-            specs[path] = tuple(
-                () if size % math.prod(case.mesh[axis] for axis in axes) else axes
-                for size, axes in zip(shape, on_mesh(wanted, case.mesh), strict=True)
-            )
+            specs[path] = dividing(on_mesh(wanted, case.mesh), shape, case.mesh)
     return specs
 
 
@@ -52,14 +66,14 @@ def _wanted(dice: Dice, case: Case, path: str, ndim: int) -> Spec | None:
         return any_spec(dice, case.mesh, ndim) if dice.chance(0.8) else None
     rows = ("data", "model") if case.layout == "fsdp" else ("data",)
     if path.startswith("batch"):
-        return rows, ()
-    if case.layout == "data":
+        return rows, ("model",) if case.layout == "context" else ()
+    if case.layout in ("data", "context"):
         return None
     letters = _letters(case, path)
     if case.layout == "fsdp":
         split, axes = 0, rows
     else:
-        split, axes = next((i for i, x in enumerate(letters) if x in "ehafv"), -1), ("model",)
+        split, axes = next((i for i, x in enumerate(letters) if x in "ehafkv"), -1), ("model",)
     own = [axes if i == split else () for i in range(len(letters))]
     return (*[()] * (ndim - len(letters)), *own)
 

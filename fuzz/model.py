@@ -68,6 +68,17 @@ class Marks(NamedTuple):
     boundary: Callable[[Any], Any] = lambda x: x
     shard: Callable[[Array, Any], Array] = lambda x, spec: x
     kernel: Callable[[Any], Any] = WRAPPERS["kernel"]
+    by_position: Callable[[Any], Any] = lambda fn: lambda x: fn(x, None)
+
+
+def by_position(case: Case, mesh: jax.sharding.Mesh, fn: Callable[..., Array]) -> Any:
+    """`fn` in a `shard_map` that splits the positions over the model axis, if that divides them."""
+    if "model" not in case.mesh or case.model.length % case.mesh["model"] or case.explicit_axes:
+        return Marks().by_position(fn)
+    spec = jax.P(None, "model")
+    return jax.shard_map(
+        lambda x: fn(x, "model"), mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"model"}
+    )
 
 
 def partition_spec(spec: Spec) -> jax.P:
@@ -120,7 +131,8 @@ def _run(layer: Layer, marks: Marks, stream: Stream, weights: Any) -> Stream:
     def one(stream: Stream, weights: Any) -> Stream:
         if layer.marked:
             stream = stream._replace(x=marks.boundary(stream.x))
-        w = SimpleNamespace(**weights, pin=functools.partial(pinned, layer.inner_pin))
+        pin = functools.partial(pinned, layer.inner_pin)
+        w = SimpleNamespace(**weights, pin=pin, by_position=marks.by_position)
         apply = functools.partial(_apply, layer.block, w)
         result = _by_row(apply, stream) if layer.by_row else apply(stream)
         return result._replace(x=pinned(layer.pin, result.x))
@@ -162,6 +174,11 @@ def _token_losses(case: Case, params: Any, x: Array, labels: Array) -> Array:
         logits = 0.25 * _fitted(x, params["embed"].shape[1]) @ params["embed"].T
     else:
         logits = x @ params["head"]
+    shift = int(case.model.shifted and case.model.length > 1)
+    if shift:
+        logits, labels = logits[:, :-1], labels[:, 1:]
     if case.model.head == "regression":
-        return jnp.mean((logits - labels[..., None] % 2 - 0.5) ** 2, -1)
-    return -LABEL_LOOKUPS[case.model.label_lookup](jax.nn.log_softmax(logits), labels)
+        losses = jnp.mean((logits - labels[..., None] % 2 - 0.5) ** 2, -1)
+    else:
+        losses = -LABEL_LOOKUPS[case.model.label_lookup](jax.nn.log_softmax(logits), labels)
+    return jnp.pad(losses, ((0, 0), (1, 0)), constant_values=1) if shift else losses

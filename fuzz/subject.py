@@ -15,7 +15,7 @@ import jaxpipe as jp
 from fuzz import plain
 from fuzz.case import Case
 from fuzz.data import nested, spiked
-from fuzz.model import Marks, make_loss, partition_spec, token_count
+from fuzz.model import Marks, by_position, make_loss, partition_spec, token_count
 from fuzz.optimizers import GROWTH_INTERVAL, LOSS_SCALE, OPTIMIZERS
 
 
@@ -65,7 +65,8 @@ def make_evaluation_step(case: Case) -> Any:
 
 
 def _loss(case: Case) -> Callable[..., Any]:
-    marked = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel))
+    ring = partial(by_position, case, _mesh(case))
+    marked = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel, ring))
 
     def loss_fn(params: Any, frozen: Any, batch: Any, keys: Any) -> Any:
         return marked(params, frozen, batch, keys["dropout"] if case.key_in_tree else keys)

@@ -14,7 +14,7 @@ import pytest
 import jaxpipe as jp
 from fuzz import data, runner
 from fuzz.__main__ import report, seeds
-from fuzz.blocks import BLOCKS
+from fuzz.blocks import BLOCKS, RAGGED
 from fuzz.case import Layer
 from fuzz.compare import Mismatch, Tolerance, compare
 from fuzz.draw import GRADIENTS, HEADS, OPTIONS, draw
@@ -84,6 +84,8 @@ def test_seeds_cover_every_block_and_option(plain):
     assert seen(cases, "chunks") == {None, 1, 2, 3}
     assert seen(cases, "zero_axis") == {None, "data", "model"}
     assert seen(cases, "overflow") == seen(models, "weight_penalty") == {False, True}
+    assert seen(models, "shifted") == {False, True}
+    assert any(case.mesh.get("data", 1) > case.microbatches for case in cases)
     assert {type(case.cut) for case in cases} == {str, list, dict}
     assert {case.mesh.get("pipe") for case in cases} == {None, 1, 2, 3, 4}
     assert {next(iter(case.mesh)) for case in cases} == {"pipe", "data", "model"}
@@ -98,7 +100,7 @@ def test_seeds_cover_every_kind_of_plain_step():
     assert 0.05 < np.mean([case.model.mixes_rows for case in cases]) < 0.25
 
 
-@pytest.mark.parametrize("name", [name for name in BLOCKS if name != "sorted_experts"])
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name not in RAGGED])
 def test_a_row_ignores_the_others_in_a_model_that_must_be_accepted(name):
     case = next(case for case in map(draw, range(100)) if not case.plain and case.rows >= 8)
     layer = Layer(name, 8, 8, 8, owner=0, by_row=BLOCKS[name].mixes_rows)

@@ -202,9 +202,9 @@ class Experts:
 
         program = self.scope.program
         is_complete = set(layout_of(owned.form).partial) == set(owned.owners.axes)
-        if is_complete and value not in program.outputs:
-            if all(map(follows, program.consumers[value])):
-                self._owned[value] = owned
+        is_internal = value not in program.outputs
+        if is_complete and is_internal and all(map(follows, program.consumers[value])):
+            self._owned[value] = owned
 
 
 def _has(owned: _Owned, layout: Layout) -> bool:
