@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import specs_in_types, trace_for, under_mesh
-from jaxpipe.frontend.options import Cut, Options, Remat, Span
+from jaxpipe.frontend.options import Cut, Gather, Options, Remat, Span
 from jaxpipe.frontend.tracing import Call, describe_call
 from jaxpipe.ir.layout import Layout
 from jaxpipe.passes import compile_step
@@ -41,7 +41,9 @@ def parallelize(
     cut: Cut = "auto",
     span: Span = "auto",
     remat: Remat = False,
-    zero_axis: str | None = None,
+    zero_axis: str | Sequence[str] | None = None,
+    fsdp_axis: str | Sequence[str] | None = None,
+    fsdp_gather: Gather = "auto",
     hardware: str | Hardware | None = None,
     donate_argnums: int | Sequence[int] = (),
     static_argnums: int | Sequence[int] = (),
@@ -83,7 +85,13 @@ def parallelize(
         and its last layer with the loss. "auto" does that if the model of time finds it faster,
         and `cut` is "auto" too.
       remat: True or a `jax.checkpoint` policy, to recompute activations in the backward job.
-      zero_axis: The axis over which optimizer state and reduced gradients are split (ZeRO).
+      zero_axis: The axis, or axes, over which optimizer state and reduced gradients are split
+        (ZeRO).
+      fsdp_axis: The axis, or axes, over which weights are split between steps too, on a dimension
+        that their specs leave free. It implies ZeRO.
+      fsdp_gather: When split weights are gathered, also those that specs split. "step" gathers
+        them once, in the type that the model computes in, and reduce-scatters gradients once.
+        "job" does both in each job, which takes less memory. "auto" is "step" if that fits.
       hardware: A name, such as "h100" or "v5p", or a `Hardware`. The cut, the schedule and the plan
         go by its figures. None takes it from the mesh's devices. For an `AbstractMesh`, it also
         decides the platform that `Step.plan` and `Step.lower` build for.
@@ -106,6 +114,8 @@ def parallelize(
         span=span,
         remat=remat,
         zero_axis=zero_axis,
+        fsdp_axis=fsdp_axis,
+        fsdp_gather=fsdp_gather,
         hardware=hardware,
         donate_argnums=donate_argnums,
         static_argnums=static_argnums,

@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxpipe import schedules
 from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.layout import Axes, entry_axes
 from jaxpipe.ir.loop import Placement
 from jaxpipe.schedules import Schedule
 from jaxpipe.target.hardware import Hardware
@@ -20,6 +21,7 @@ from jaxpipe.trees import accepts
 
 Cut = str | re.Pattern[str] | Sequence[int] | Mapping[str, int]
 Span = bool | Literal["auto"]
+Gather = Literal["auto", "step", "job"]
 Remat = bool | Callable[..., bool]
 
 
@@ -38,7 +40,9 @@ class Options:
     cut: Cut
     span: Span
     remat: Remat
-    zero_axis: str | None
+    zero_axis: str | Sequence[str] | None
+    fsdp_axis: str | Sequence[str] | None
+    fsdp_gather: Gather
     hardware: str | Hardware | None
     donate_argnums: int | Sequence[int]
     static_argnums: int | Sequence[int]
@@ -71,11 +75,15 @@ class Options:
         if not (isinstance(self.span, bool | str) and self.span in (True, False, "auto")):
             raise JaxpipeError(f'span={self.span!r}. Pass True, False or "auto".')
         others = [axis for axis in self.mesh.axis_names if axis != self.pipe_axis]
-        if not isinstance(self.zero_axis, str | None) or self.zero_axis not in (None, *others):
-            raise JaxpipeError(
-                f"zero_axis={self.zero_axis!r} must be an axis of the mesh other than the pipe "
-                f"axis. Those are {others}."
-            )
+        for name, given in ("zero_axis", self.zero_axis), ("fsdp_axis", self.fsdp_axis):
+            axes = entry_axes(given)
+            if not all(axis in others and axes.count(axis) == 1 for axis in axes):
+                raise JaxpipeError(
+                    f"{name}={given!r} must be an axis of the mesh other than the pipe axis, or a "
+                    f"tuple of different ones. Those are {others}."
+                )
+        if not (isinstance(self.fsdp_gather, str) and self.fsdp_gather in get_args(Gather)):
+            raise JaxpipeError(f'fsdp_gather={self.fsdp_gather!r}. Pass "step", "job" or "auto".')
         if not isinstance(self.hardware, Hardware | None):
             Hardware.named(self.hardware)  # This refuses an unknown name.
         _check_cut(self.cut, len(self.placement) if self.has_pipe_axis else None)
@@ -85,6 +93,17 @@ class Options:
         given = self.hardware
         hardware = given if isinstance(given, Hardware | None) else Hardware.named(given)
         return Target.of(self.mesh, self.pipe_axis, hardware)
+
+    @property
+    def fsdp_axes(self) -> Axes:
+        """The axes of several devices that split weights at rest."""
+        return tuple(axis for axis in entry_axes(self.fsdp_axis) if self.mesh.shape[axis] > 1)
+
+    @property
+    def zero_axes(self) -> Axes:
+        """Those that split optimizer state: FSDP's, and then ZeRO's own."""
+        axes = dict.fromkeys((*self.fsdp_axes, *entry_axes(self.zero_axis)))
+        return tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
 
     @property
     def has_pipe_axis(self) -> bool:

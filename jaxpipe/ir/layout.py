@@ -78,10 +78,10 @@ class Layout:
         """This layout within `rank`, or on the whole mesh for None."""
         return self if rank == self.rank else Layout(self.dims, self.partial, self.combine, rank)
 
-    def without(self, axis: str | None) -> Layout:
-        """This layout, but replicated over `axis`."""
-        dims = tuple(tuple(a for a in axes if a != axis) for axes in self.dims)
-        kept = (a for a in self.partial if a != axis)
+    def without(self, *axes: str | None) -> Layout:
+        """This layout, but replicated over `axes`."""
+        dims = tuple(tuple(a for a in held if a not in axes) for held in self.dims)
+        kept = (a for a in self.partial if a not in axes)
         return replace(self, dims=dims).with_partial(kept, self.combine)
 
     def __str__(self) -> str:

@@ -156,7 +156,7 @@ def _operands(scope: Scope, op: Op, layouts: Sequence[Layout]) -> list[Value]:
         for i, (weight, other) in enumerate([op.inputs, op.inputs[::-1]]):
             gathered = set(scope.layout(weight).sharded) - set(layouts[i].sharded)
             is_product = weight in inferred.weights and other not in inferred.weights
-            if is_product and not gathered.isdisjoint(inferred.batch_axes):
+            if is_product and not gathered.isdisjoint(inferred.fsdp_axes):
                 partner = scope.get(other, layouts[1 - i], op.tag)
                 pair = scope.get_just_in_time(weight, layouts[i], op.tag, partner)
                 return list(pair[::-1] if i else pair)
@@ -298,14 +298,16 @@ def _branches(scope: Scope, op: Cond | Call) -> None:
 def _while(scope: Scope, op: While) -> None:
     consts, carried = op.parts(op.inputs).consts, op.parts(op.body.inputs).carries
     carries = _confined(scope, op, (scope.inferred(value, op.tag) for value in carried))
-    operands = [*_confined(scope, op, (scope.settled(v, op.tag) for v in consts)), *carries]
+    entering = (scope.entering(*pair, op.tag) for pair in zip(consts, op.body.inputs, strict=False))
+    operands = [*_confined(scope, op, entering), *carries]
     test, step = (_enter(scope, op, body, operands) for body in op.bodies)
     bodies = _leave(test, [Layout.replicated(0)]), _leave(step, carries)
     _add(scope, replace(op, bodies=bodies), _get_all(scope, op, operands), carries)
 
 
 def _scan(scope: Scope, op: Scan) -> None:
-    consts, _, stacked = op.parts([scope.settled(value, op.tag) for value in op.inputs])
+    pairs = zip(op.inputs, op.body.inputs, strict=True)
+    consts, _, stacked = op.parts([scope.entering(*pair, op.tag) for pair in pairs])
     slices = [_sliced(layout) for layout in stacked]
     carries = [scope.inferred(value, op.tag) for value in op.parts(op.body.inputs).carries]
     given = [layout.on(None) for layout in (*consts, *carries, *slices)]
@@ -361,7 +363,7 @@ def _loop(scope: Scope, op: Loop) -> None:
             ranks = {reader.tag.rank for reader in body.consumers[inner]}
             layout = _in_loop(scope.context, op, inner)
             if pipe_axis not in layout.sharded:
-                layout = scope.settled(outer, op.tag).without(pipe_axis)
+                layout = scope.entering(outer, inner, op.tag).without(pipe_axis)
             slices.append(layout)
             operands.append(layout.on(ranks.pop() if len(ranks) == 1 else None))
         else:

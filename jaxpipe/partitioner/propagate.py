@@ -3,20 +3,21 @@
 Axes spread along relations, forwards and backwards, in rounds. The batch goes first, so that where
 a weight is sharded on the same axis (FSDP), it is the weight that gets gathered. Then come the
 other layouts that were given, and then the pipe axis within spanning chunks. Last come the axes
-that only split state while it is not in use: the pipe axis and ZeRO's.
+that only split state while it is not in use: the pipe axis, FSDP's and ZeRO's.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxpipe.frontend.specs import constrained_dims
+from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, JoinStack, Scan, ShardMap, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.relations import Relation, alike, find_relations
-from jaxpipe.sharding.rule import Factor
+from jaxpipe.partitioner.spread import Closed, Spread, closing
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Requests:
       successors: For some outputs, by position, the input that they will be fed back as.
       batch: The inputs that hold the batch.
       split_at_rest: The inputs to split over the pipe axis.
+      zero_axes: The axes over which to split optimizer state.
+      fsdp_axes: The axes over which to split the model's weights.
+      gathers_once: Whether those weights are gathered before any loop or scan that reads them.
     """
 
     given: Mapping[Value, Layout]
@@ -35,7 +39,9 @@ class Requests:
     pipe_axis: str | None
     successors: Mapping[int, Value] = field(default_factory=dict)
     split_at_rest: Sequence[Value] = ()
-    zero_axis: str | None = None
+    zero_axes: Axes = ()
+    fsdp_axes: Axes = ()
+    gathers_once: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,17 @@ class Inferred:
     Attributes:
       dims: The axes on each dimension, for the values that are sharded.
       weights: The inputs other than the batch, and what cheap ops make of them alone.
-      batch_axes: The axes that split the batch.
+      fsdp_axes: The axes that split the batch, or that split weights only to save memory. A weight
+        is gathered over them for each use.
+      at_rest: The axes that split some values only until a loop or a scan reads them.
+      hoisted: The inputs of loops and scans whose operands are resharded before those start.
     """
 
     dims: Mapping[Value, Dims]
     weights: Collection[Value]
-    batch_axes: Collection[str]
+    fsdp_axes: Collection[str]
+    at_rest: Collection[str] = ()
+    hoisted: Collection[Value] = ()
 
     def layout(self, value: Value) -> Layout:
         dims = self.dims.get(value)
@@ -64,7 +75,8 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
     stacks = [op.inputs[0] for op in program.ops if isinstance(op, SplitStack)]
     seeds = [*given.values(), *(dims for dims, _ in pins.values())]
     spanning = [loop for loop in program.find(Loop) if loop.split_lengths]
-    if not any([*map(any, seeds), stacks, spanning, requests.split_at_rest, requests.zero_axis]):
+    at_rest = requests.split_at_rest, requests.zero_axes, requests.fsdp_axes
+    if not any([*map(any, seeds), stacks, spanning, *at_rest]):
         return Inferred({}, (), ())
 
     relations = list(dict.fromkeys(find_relations(program)))  # Ops may share a body.
@@ -72,15 +84,16 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
         alike(program.outputs[i], value, None, True) for i, value in requests.successors.items()
     ]
     weights = _weights(program, relations, requests.batch)
-    spread = _Spread(sizes, weights, relations)
+    spread = Spread(sizes, weights, relations)
     spread.dims |= {value: dims for value, (dims, _) in pins.items() if any(dims)}
     closed = {value: dims for value, (_, dims) in pins.items()}
-    closed |= {value: range(value.ndim) for value in given}
+    closed |= closing(given)
     others = set(sizes) - {requests.pipe_axis}
 
     spread.dims |= {value: given[value] for value in requests.batch if value in given}
     batch_axes = {a for v in requests.batch for axes in given.get(v, ()) for a in axes} & others
     spread.run(relations, batch_axes, closed)
+    activations = set(spread.dims).difference(weights)
     model = _read_by_model(relations, weights, spread.dims)
     spread.dims |= given
     # Cheap ops go first, so that a gradient has its weight's layout before the product that makes
@@ -95,34 +108,44 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
             relation for relation in resting if relation.op is None or _is_whole_mesh(relation.op)
         ]
         on_one_rank = {v for op in program.ops if op.tag.rank is not None for v in op.outputs}
-        fixed = {value: range(value.ndim) for value in (*on_one_rank, *requests.batch)}
+        fixed = closing([*on_one_rank, *requests.batch])
         for loop in spanning:
             _span(spread, loop, relations, pipe, batch_axes, fixed)
         for value in stacks:
-            spread.add(value, pipe, [0])
+            spread.add(value, (pipe,), [0])
         spread.run(whole_mesh, {pipe}, fixed)
         for value in requests.split_at_rest:
-            spread.add(value, pipe, range(value.ndim)[::-1])
+            spread.add(value, (pipe,), range(value.ndim)[::-1])
         spread.run(whole_mesh, {pipe}, fixed)
-    if zero := requests.zero_axis:
-        state = [value for value in requests.successors.values() if value not in model]
-        for value in state:
-            # The longest dimension first: a stack's first one is cut between chunks.
-            spread.add(
-                value, zero, sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
-            )
-        fixed = {value: range(value.ndim) for value in (*program.inputs, *model)}
-        spread.run(resting, {zero}, fixed)
-    return Inferred({v: dims for v, dims in spread.dims.items() if any(dims)}, weights, batch_axes)
+
+    fsdp, zero, state = requests.fsdp_axes, requests.zero_axes, requests.successors.values()
+    if fsdp:
+        for value in (v for v in program.inputs if v in model or v in state):
+            spread.add(value, fsdp if is_weight(value) else (), _longest_first(value))
+        cheap = [relation for relation in relations if relation.is_cheap]
+        fixed = closing([*program.inputs, *activations])
+        spread.run(resting if requests.gathers_once else cheap, fsdp, fixed)
+    if zero:
+        for value in (value for value in state if value not in model):
+            spread.add(value, zero, _longest_first(value))
+        spread.run(resting, zero, closing([*program.inputs, *model]))
+    dims = {value: dims for value, dims in spread.dims.items() if any(dims)}
+    in_each_use = batch_axes.difference(fsdp) if requests.gathers_once else batch_axes.union(fsdp)
+    return Inferred(dims, weights, in_each_use, at_rest=zero)
+
+
+def _longest_first(value: Value) -> list[int]:
+    """The dimensions to split at rest, in order. A stack's short first one is cut into chunks."""
+    return sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
 
 
 def _span(
-    spread: "_Spread",
+    spread: Spread,
     loop: Loop,
     relations: Sequence[Relation],
     pipe: str,
     batch_axes: Collection[str],
-    fixed: Mapping[Value, Collection[int]],
+    fixed: Closed,
 ) -> None:
     """Spreads `pipe` from the weights and gradients of a loop's spanning chunks.
 
@@ -142,10 +165,10 @@ def _span(
                 spread.dims[value] = tuple(dims)
 
     ops = set(_with_scanned(op for op in body.ops if op.tag.chunk in lengths))
-    whole = {value: range(value.ndim) for value in body.inputs}
+    whole = closing(body.inputs)
     spread.run([relation for relation in relations if relation.op in ops], {pipe}, whole)
     # From there it spreads out of the loop, to the weights and their gradients, but not back in.
-    whole |= {value: range(value.ndim) for value in (*body.outputs, *loop.stacked_operands)}
+    whole |= closing([*body.outputs, *loop.stacked_operands])
     spread.run(
         [relation for relation in relations if relation.op is loop], {pipe}, {**whole, **fixed}
     )
@@ -157,100 +180,6 @@ def _with_scanned(ops: Iterable[Op]) -> Iterator[Op]:
         yield op
         if isinstance(op, Scan):
             yield from _with_scanned(op.body.ops)
-
-
-class _Spread:
-    """The axes on each value's dimensions. They only ever grow."""
-
-    def __init__(
-        self, sizes: Sizes, weights: Collection[Value], relations: Sequence[Relation]
-    ) -> None:
-        self.sizes, self.weights = sizes, weights
-        self.touching: dict[Value, list[Relation]] = {}
-        for relation in relations:
-            for value, _ in (*relation.operands, *relation.results):
-                self.touching.setdefault(value, []).append(relation)
-        self.dims: dict[Value, Dims] = {}
-
-    def run(
-        self,
-        relations: Sequence[Relation],
-        axes: Collection[str],
-        closed: Mapping[Value, Collection[int]],
-    ) -> None:
-        """Spreads `axes` as far as they go, but not into the `closed` dimensions of values."""
-        touching, given = self.touching, set(relations)
-        due = given & {
-            relation
-            for value, dims in self.dims.items()
-            if any(axis in axes for held in dims for axis in held)
-            for relation in touching.get(value, ())
-        }
-        while due:
-            for relation in (*relations, *reversed(relations)):
-                if relation in due:
-                    for value in self._step(relation, axes, closed):
-                        due.update(given.intersection(touching[value]))
-                    due.remove(relation)
-
-    def add(self, value: Value, axis: str, order: Iterable[int]) -> None:
-        """Puts `axis` on the first dimension that it divides, if possible one not yet split."""
-        dims = self.dims.get(value, ((),) * value.ndim)
-        if any(axis in axes for axes in dims):
-            return
-        for dim in sorted(order, key=lambda dim: bool(dims[dim])):
-            if value.shape[dim] % ways((*dims[dim], axis), self.sizes) == 0:
-                self.dims[value] = (*dims[:dim], (*dims[dim], axis), *dims[dim + 1 :])
-                return
-
-    def _step(
-        self, relation: Relation, allowed: Collection[str], closed: Mapping[Value, Collection[int]]
-    ) -> list[Value]:
-        """Makes the values of `relation` agree where they can, and returns those that changed."""
-        (first, labels), *others = *relation.results, *relation.operands
-        dims = self.dims.get(first)
-        if all(not x or (x == labels and self.dims.get(value) == dims) for value, x in others):
-            return []  # This is the usual case: an elementwise op whose arrays agree already.
-
-        # Where an axis could go two ways, results decide, and then weights.
-        arrays = [
-            *relation.results,
-            *sorted(relation.operands, key=lambda x: x[0] not in self.weights),
-        ]
-        split: dict[Factor, Axes] = {}
-        for value, factors in arrays:
-            for axes, factor in zip(self.dims.get(value, ()), factors, strict=False):
-                if factor is not None and axes:
-                    taken = [axis for held in split.values() for axis in held]
-                    held = split.get(factor, ())
-                    split[factor] = self._extend(
-                        held, axes, taken, relation.lengths[factor], self.sizes
-                    )
-
-        changed = []
-        for value, factors in arrays:
-            old = self.dims.get(value, ((),) * value.ndim)
-            new = list(old)
-            for dim, factor in enumerate(factors):
-                if factor in split and dim not in closed.get(value, ()):
-                    taken = [axis for held in new for axis in held]
-                    new[dim] = self._extend(new[dim], split[factor], taken, 0, allowed)
-            if tuple(new) != old:
-                self.dims[value] = tuple(new)
-                changed.append(value)
-        return changed
-
-    def _extend(
-        self, held: Axes, axes: Axes, taken: Collection[str], length: int, allowed: Collection[str]
-    ) -> Axes:
-        """`held`, continued as `axes` for as long as those are free and divide `length`."""
-        if axes[: len(held)] != held:
-            return held
-        for axis in axes[len(held) :]:
-            if axis in taken or axis not in allowed or length % ways((*held, axis), self.sizes):
-                break
-            held += (axis,)
-        return held
 
 
 def _is_whole_mesh(op: Op) -> bool:

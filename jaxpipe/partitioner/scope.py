@@ -4,6 +4,7 @@ A *form* of a value is one device's part of it in some layout. A value has the f
 made it, and gains others as it is resharded, which later ops can use too.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +17,7 @@ from jaxpipe.ir.rewrite import Builder
 from jaxpipe.partitioner.hand_offs import travelling_layout
 from jaxpipe.partitioner.propagate import Inferred
 from jaxpipe.sharding.ops import FromRank, Reshard, Send
-from jaxpipe.sharding.reshards import plan
+from jaxpipe.sharding.reshards import Move, plan
 from jaxpipe.sharding.solver import Array, reshard_bytes
 from jaxpipe.target.links import Links
 
@@ -31,6 +32,8 @@ class Context:
     gradient_terms: Collection[Value]
     unruled: dict[str, Op] = field(default_factory=dict)
     """Collects an op for each primitive that had no rule, and a sharded operand."""
+    resharded: dict[Value, set[Move]] = field(default_factory=lambda: defaultdict(set))
+    """Collects the moves that were made of each value."""
 
     @property
     def sizes(self) -> Sizes:
@@ -169,6 +172,18 @@ class Scope:
             self.context.inferred.layout(value).without(self.excluded_axis(tag)).on(self.rank(tag))
         )
 
+    def entering(self, operand: Value, inner: Value, tag: Tag) -> Layout:
+        """The layout in which a loop or a scan with `tag` takes `operand`, as its body's `inner`.
+
+        That is the one that it has, unless a reshard in the body can be made once in its place.
+        """
+        layout, inferred = self.settled(operand, tag), self.context.inferred
+        goal = self.inferred(inner, tag)
+        resting = any(x in inferred.at_rest and x not in goal.sharded for x in layout.sharded)
+        if not resting and inner not in inferred.hoisted:
+            return layout
+        return replace(goal, dims=((),) * (operand.ndim - inner.ndim) + goal.dims)
+
     def get(self, value: Value, target: Layout, tag: Tag) -> Value:
         """`value` in the layout `target`, from the form that is cheapest to get there."""
         forms = self.forms(value, tag)
@@ -221,6 +236,7 @@ class Scope:
         rank = source.rank
         for move in plan(value.shape, source.on(None), target.on(None), self.context.sizes):
             add(partial(Reshard.of, [move]), move.layout.on(rank), rank)
+            self.context.resharded[value].add(move)
         if axis and rank is not None and target.rank is not None and rank != target.rank:
             add(partial(Send, axes=(axis,), source=rank, target=target.rank), target, None)
         return forms[1:]

@@ -28,6 +28,7 @@ from jaxpipe.passes import (
 )
 from jaxpipe.passes.compilation import Compilation, Fact
 from jaxpipe.passes.facts import check_facts
+from jaxpipe.passes.room import fastest_that_fits, most_room
 from jaxpipe.trees import argnums
 
 
@@ -67,7 +68,9 @@ def compile_step(
     with options.target.platform.entered():
         start = _start(fn, call, leaves, options)
         with under_mesh(start.traced.mesh):
-            return run_passes(start, PASSES)
+            return fastest_that_fits(
+                start.room, lambda room: run_passes(replace(start, room=room), PASSES)
+            )
 
 
 def _start(
@@ -85,6 +88,7 @@ def _start(
         donated=[leaf.argument in donated and not call.debugging for leaf in traced.leaves],
         requested_inputs=requested_inputs,
         requested_outputs=requested_of_outputs(traced, options),
+        room=most_room(options, traced.program),
         program=traced.program,
     )
 

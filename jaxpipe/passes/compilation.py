@@ -9,6 +9,7 @@ from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.tracing import Call, Traced
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.partitioner.hoisting import Room
 from jaxpipe.target.target import Target
 
 
@@ -61,6 +62,7 @@ class Compilation:
       donated: Whether each input is donated.
       requested_inputs: The layout that the user asks for each input, if any.
       requested_outputs: Likewise for each output.
+      room: Which gathers may move out of loops. `compile_step` lowers it if the step doesn't fit.
       program: The step now. After the last pass it is what every device runs.
       facts: What holds now.
       history: The program after each pass so far, by the pass's name.
@@ -74,6 +76,7 @@ class Compilation:
       input_layouts: The layout in which the program takes each input (partition).
       output_layouts: The layout in which it returns each output (partition).
       unruled: An op of each primitive that has no rule and met a sharded operand (partition).
+      takes_room: Whether less `room` could change the program (partition).
       input_groups: The inputs in each argument of the emitted program (overlay).
       output_groups: The outputs in each of its results (overlay).
     """
@@ -85,6 +88,7 @@ class Compilation:
     donated: Sequence[bool]
     requested_inputs: Sequence[Layout | None]
     requested_outputs: Sequence[Layout | None]
+    room: Room
     program: Program
     facts: Fact = Fact.GLOBAL_SHAPES
     history: Mapping[str, Program] = field(default_factory=dict)
@@ -98,6 +102,7 @@ class Compilation:
     input_layouts: Sequence[Layout] = ()
     output_layouts: Sequence[Layout] = ()
     unruled: Sequence[Op] = ()
+    takes_room: bool = False
     input_groups: Sequence[LeafGroup] = ()
     output_groups: Sequence[LeafGroup] = ()
 

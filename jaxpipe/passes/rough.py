@@ -13,6 +13,7 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.partitioner.hand_offs import travelling_layout
+from jaxpipe.partitioner.hoisting import Room
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize_body
 from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
@@ -38,6 +39,7 @@ class Rough:
             given={value: layout.without(pipe_axis) for value, layout in given if layout},
             batch=batch_inputs(compilation),
             pipe_axis=pipe_axis,
+            fsdp_axes=() if compilation.room is Room.ALL else compilation.options.fsdp_axes,
         )
         return propagate(
             Program(program.inputs, tuple(ops), ()), requests, compilation.target.sizes

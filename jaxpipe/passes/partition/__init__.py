@@ -2,18 +2,22 @@
 
 It needs ops and state with their ranks. The partitioner's `propagate` first infers a layout for
 every value from the few that the user gave. `localize` then rewrites op by op, and reshards an
-operand wherever it isn't in the layout that its op needs. The pass leaves every value with a
-layout, and fills in `input_layouts`, `output_layouts` and `unruled`.
+operand wherever it isn't in the layout that its op needs. If that puts reshards into a loop that
+could be made once, it runs a second time. The pass leaves every value with a layout,
+and fills in `input_layouts`, `output_layouts` and `unruled`.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.program import Program
+from jaxpipe.partitioner.hoisting import Room, hoist_reshards
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize
-from jaxpipe.partitioner.propagate import Requests, propagate
+from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
 from jaxpipe.partitioner.scope import Context
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.partition.waste import warn_of_idle_axes, warn_of_small_microbatches
@@ -24,12 +28,10 @@ def run(compilation: Compilation) -> Compilation:
     program, target = compilation.program, compilation.target
     requests = _requests(compilation)
     inferred = propagate(program, requests, target.sizes)
-    ranks = zip(program.inputs, compilation.input_ranks, strict=True)
-    inputs = [inferred.layout(value).on(rank) for value, rank in ranks]
-    # Only sharding makes partial sums inside a loop.
-    terms = gradient_terms(program) if inferred.dims else ()
-    context = Context(target.timer.links, target.pipe_axis, inferred, terms)
-    program, outputs = localize(context, program, inputs, _output_targets(compilation, inputs))
+    first = _localize(compilation, inferred)
+    resharded = first.context.resharded
+    better = hoist_reshards(program, inferred, resharded, compilation.room, target.sizes)
+    program, inputs, outputs, context = _localize(compilation, better) if better else first
 
     for name, op in context.unruled.items():
         warn(
@@ -45,15 +47,30 @@ def run(compilation: Compilation) -> Compilation:
         input_layouts=inputs,
         output_layouts=outputs,
         unruled=list(context.unruled.values()),
+        takes_room=bool(better or (requests.fsdp_axes and requests.gathers_once)),
     )
+
+
+class _Localized(NamedTuple):
+    program: Program
+    inputs: list[Layout]
+    outputs: list[Layout]
+    context: Context
+
+
+def _localize(compilation: Compilation, inferred: Inferred) -> _Localized:
+    program, target = compilation.program, compilation.target
+    ranks = zip(program.inputs, compilation.input_ranks, strict=True)
+    inputs = [inferred.layout(value).on(rank) for value, rank in ranks]
+    # Only sharding makes partial sums inside a loop.
+    terms = gradient_terms(program) if inferred.dims else ()
+    context = Context(target.timer.links, target.pipe_axis, inferred, terms)
+    program, outputs = localize(context, program, inputs, _output_targets(compilation, inputs))
+    return _Localized(program, inputs, outputs, context)
 
 
 def _requests(compilation: Compilation) -> Requests:
-    program, target, zero_axis = (
-        compilation.program,
-        compilation.target,
-        compilation.options.zero_axis,
-    )
+    program, target, options = compilation.program, compilation.target, compilation.options
     layouts = *compilation.requested_outputs, *compilation.requested_inputs
     known = zip((*program.outputs, *program.inputs), layouts, strict=True)
     return Requests(
@@ -62,7 +79,9 @@ def _requests(compilation: Compilation) -> Requests:
         batch=batch_inputs(compilation),
         split_at_rest=compilation.split_at_rest,
         pipe_axis=target.pipe_axis,
-        zero_axis=zero_axis if zero_axis and target.sizes[zero_axis] > 1 else None,
+        zero_axes=options.zero_axes,
+        fsdp_axes=options.fsdp_axes,
+        gathers_once=compilation.room is Room.ALL,
     )
 
 
@@ -79,7 +98,10 @@ def _output_targets(
             targets.append(fed_back or rank)
         elif pipe_axis in spec.sharded:
             targets.append(spec)
-        elif fed_back and fed_back.without(pipe_axis).dims == spec.dims:
+        elif fed_back and spec.dims in (
+            fed_back.without(pipe_axis).dims,
+            fed_back.without(pipe_axis, *compilation.options.fsdp_axes).dims,
+        ):
             targets.append(fed_back)
         else:
             targets.append(spec.on(fed_back.rank if fed_back else rank))

@@ -1,0 +1,112 @@
+"""Spreading mesh axes from value to value, along relations."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from jaxpipe.ir.layout import Axes, Dims, Sizes, ways
+from jaxpipe.ir.program import Value
+from jaxpipe.partitioner.relations import Relation
+from jaxpipe.sharding.rule import Factor
+
+Closed = Mapping[Value, Collection[int]]
+"""For some values, the dimensions that take no more axes."""
+
+
+def closing(values: Iterable[Value]) -> dict[Value, Collection[int]]:
+    """Closes all dimensions of `values`."""
+    return {value: range(value.ndim) for value in values}
+
+
+class Spread:
+    """The axes on each value's dimensions. They only ever grow."""
+
+    def __init__(
+        self, sizes: Sizes, weights: Collection[Value], relations: Sequence[Relation]
+    ) -> None:
+        self.sizes, self.weights = sizes, weights
+        self.touching: dict[Value, list[Relation]] = {}
+        for relation in relations:
+            for value, _ in (*relation.operands, *relation.results):
+                self.touching.setdefault(value, []).append(relation)
+        self.dims: dict[Value, Dims] = {}
+
+    def run(
+        self,
+        relations: Sequence[Relation],
+        axes: Collection[str],
+        closed: Closed,
+    ) -> None:
+        """Spreads `axes` as far as they go, but not into the `closed` dimensions of values."""
+        touching, given = self.touching, set(relations)
+        due = given & {
+            relation
+            for value, dims in self.dims.items()
+            if any(axis in axes for held in dims for axis in held)
+            for relation in touching.get(value, ())
+        }
+        while due:
+            for relation in (*relations, *reversed(relations)):
+                if relation in due:
+                    for value in self._step(relation, axes, closed):
+                        due.update(given.intersection(touching[value]))
+                    due.remove(relation)
+
+    def add(self, value: Value, axes: Axes, order: Sequence[int]) -> None:
+        """Puts `axes` on the first dimension that they divide, if possible one not yet split.
+
+        If they divide none together, each goes where it can.
+        """
+        dims = self.dims.get(value, ((),) * value.ndim)
+        axes = tuple(axis for axis in axes if not any(axis in held for held in dims))
+        for dim in sorted(order, key=lambda dim: bool(dims[dim])):
+            if value.shape[dim] % ways((*dims[dim], *axes), self.sizes) == 0:
+                self.dims[value] = (*dims[:dim], (*dims[dim], *axes), *dims[dim + 1 :])
+                return
+        for axis in axes if len(axes) > 1 else ():
+            self.add(value, (axis,), order)
+
+    def _step(self, relation: Relation, allowed: Collection[str], closed: Closed) -> list[Value]:
+        """Makes the values of `relation` agree where they can, and returns those that changed."""
+        (first, labels), *others = *relation.results, *relation.operands
+        dims = self.dims.get(first)
+        if all(not x or (x == labels and self.dims.get(value) == dims) for value, x in others):
+            return []  # This is the usual case: an elementwise op whose arrays agree already.
+
+        # Where an axis could go two ways, results decide, and then weights.
+        arrays = [
+            *relation.results,
+            *sorted(relation.operands, key=lambda x: x[0] not in self.weights),
+        ]
+        split: dict[Factor, Axes] = {}
+        for value, factors in arrays:
+            for axes, factor in zip(self.dims.get(value, ()), factors, strict=False):
+                if factor is not None and axes:
+                    taken = [axis for held in split.values() for axis in held]
+                    held = split.get(factor, ())
+                    split[factor] = self._extend(
+                        held, axes, taken, relation.lengths[factor], self.sizes
+                    )
+
+        changed = []
+        for value, factors in arrays:
+            old = self.dims.get(value, ((),) * value.ndim)
+            new = list(old)
+            for dim, factor in enumerate(factors):
+                if factor in split and dim not in closed.get(value, ()):
+                    taken = [axis for held in new for axis in held]
+                    new[dim] = self._extend(new[dim], split[factor], taken, 0, allowed)
+            if tuple(new) != old:
+                self.dims[value] = tuple(new)
+                changed.append(value)
+        return changed
+
+    def _extend(
+        self, held: Axes, axes: Axes, taken: Collection[str], length: int, allowed: Collection[str]
+    ) -> Axes:
+        """`held`, continued as `axes` for as long as those are free and divide `length`."""
+        if axes[: len(held)] != held:
+            return held
+        for axis in axes[len(held) :]:
+            if axis in taken or axis not in allowed or length % ways((*held, axis), self.sizes):
+                break
+            held += (axis,)
+        return held
