@@ -23,6 +23,7 @@ from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.traits import Trait
+from jaxpipe.partitioner.experts import Experts
 from jaxpipe.partitioner.linearity import exact_groups
 from jaxpipe.partitioner.manual import ManualCall, manual_layouts
 from jaxpipe.partitioner.scope import Context, Scope
@@ -66,13 +67,13 @@ def _tag_of(program: Program, value: Value) -> Tag:
 
 def _partition_ops(scope: Scope, is_step: bool = False) -> None:
     """Adds the local form of each op. A body's outputs may stay partial, but not the step's."""
-    outputs = set(scope.program.outputs)
+    outputs, experts = set(scope.program.outputs), Experts(scope)
     for op in scope.program.ops:
         if rule := _BY_CLASS.get(type(op)):
             rule(scope, op)
         elif op.effect:
             _effect(scope, op)
-        else:
+        elif not experts.partition(op):
             _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
             scope.hand_off(value, op.tag)
