@@ -51,15 +51,16 @@ class Inferred:
     Attributes:
       dims: The axes on each dimension, for the values that are sharded.
       weights: The inputs other than the batch, and what cheap ops make of them alone.
-      fsdp_axes: The axes that split the batch, or that split weights only to save memory. A weight
-        is gathered over them for each use.
+      batch_axes: The axes that split the batch.
+      fsdp_axes: The axes that split weights only to save memory, so that each use gathers them.
       at_rest: The axes that split some values only until a loop or a scan reads them.
       hoisted: The inputs of loops and scans whose operands are resharded before those start.
     """
 
     dims: Mapping[Value, Dims]
     weights: Collection[Value]
-    fsdp_axes: Collection[str]
+    batch_axes: Collection[str] = ()
+    fsdp_axes: Collection[str] = ()
     at_rest: Collection[str] = ()
     hoisted: Collection[Value] = ()
 
@@ -77,7 +78,7 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
     spanning = [loop for loop in program.find(Loop) if loop.split_lengths]
     at_rest = requests.split_at_rest, requests.zero_axes, requests.fsdp_axes
     if not any([*map(any, seeds), stacks, spanning, *at_rest]):
-        return Inferred({}, (), ())
+        return Inferred({}, ())
 
     relations = list(dict.fromkeys(find_relations(program)))  # Ops may share a body.
     relations += [
@@ -131,7 +132,7 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
         spread.run(resting, zero, closing([*program.inputs, *model]))
     dims = {value: dims for value, dims in spread.dims.items() if any(dims)}
     in_each_use = batch_axes.difference(fsdp) if requests.gathers_once else batch_axes.union(fsdp)
-    return Inferred(dims, weights, in_each_use, at_rest=zero)
+    return Inferred(dims, weights, batch_axes, in_each_use, at_rest=zero)
 
 
 def _longest_first(value: Value) -> list[int]:
