@@ -3,24 +3,22 @@
 That is the longest dimension of the chunk's largest weight, such as a head's vocabulary. The pass
 needs loops with their backward ops, so that no custom derivative hides what a loss does along that
 dimension. It leaves them in the same form, with their `split_lengths`. Where the ranks don't divide
-one, `padding` lengthens it: weights are padded before the loop, and gradients cut back after it.
+one, it is lengthened: weights are padded before the loop, and gradients cut back after it.
 """
 
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
-from jax import lax
-
-from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite
+from jaxpipe.ir.rewrite import Builder, ancestors, free_values, rewrite
 from jaxpipe.ir.traits import Trait
+from jaxpipe.partitioner.padding import Gaps, Padder, Padding, first_extreme
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.rough import Rough
-from jaxpipe.passes.span.padding import Padding, pad_chunks
+from jaxpipe.target.platform import TPU_TILE
 
 
 def run(compilation: Compilation) -> Compilation:
@@ -41,8 +39,38 @@ def _span(compilation: Compilation, position: int) -> Program:
     program = program.replacing(Loop, lambda each: new if each is loop else each)
     for padding in dict.fromkeys(each for each in paddings.values() if each.gap):
         chunks = [chunk for chunk in paddings if paddings[chunk] == padding]
-        program = prune(pad_chunks(program, program.find(Loop)[position], chunks, padding))
+        program = _ChunkPadder(program, position, chunks, padding).rewritten(program)
     return program
+
+
+class _ChunkPadder(Padder):
+    """Pads every dimension of one length, in some `chunks` of the loop at `position`."""
+
+    def __init__(
+        self, program: Program, position: int, chunks: Collection[int], padding: Padding
+    ) -> None:
+        super().__init__()
+        loop = program.find(Loop)[position]
+        ops = [op for op in loop.body.ops if op.tag.chunk in chunks and not isinstance(op, Result)]
+        gradients = [op for op in loop.results[loop.first_gradient :] if op.tag.chunk in chunks]
+        self._ops = {loop, *gradients, *(inner for op in ops for inner in op.walk())}
+        self._sums = {op for op in program.ops if op.has(Trait.ADDS)}
+        self._padding = padding
+
+    def gaps(self, value: Value) -> Gaps:
+        return tuple(self._padding if n == self._padding.length else None for n in value.shape)
+
+    def pads(self, op: Op) -> bool:
+        # A tied weight's gradients are added before they are cut back, so that the two can share
+        # an accumulator.
+        return op in self._ops or (op in self._sums and all(x in self.made for x in op.inputs))
+
+
+def _padding(length: int, parts: int, ranks: int) -> Padding:
+    """If there must be a gap, it also fills a product's tiles, where that adds under 2%."""
+    part, tiles = length // parts, ranks * TPU_TILE[1]
+    multiple = tiles if part % ranks and -part % tiles < part / 50 else ranks
+    return Padding(length, parts, -part % multiple)
 
 
 def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]:
@@ -58,7 +86,7 @@ def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]
             continue
         weight = max(weights, key=lambda value: value.size)
         dims = sorted(range(weight.ndim), key=lambda dim: (weight.shape[dim], dim), reverse=True)
-        options = [Padding.of(weight.shape[dim], rough.parts(weight, dim), ranks) for dim in dims]
+        options = [_padding(weight.shape[dim], rough.parts(weight, dim), ranks) for dim in dims]
         operand = loop.operands[weight]
         leaves = {operand, *free_values(ancestors(compilation.program.ops, [operand]))}
         tied = [x for x in found.values() if x.length in weight.shape and leaves & {*head_leaves}]
@@ -80,17 +108,7 @@ def _without_arg_extremes(body: Program, lengths: dict[Any, int]) -> Program:
         if length and isinstance(op, Scan):
             return builder.add(op.with_bodies(rewrite(op.body, partial(rule, length))))
         if op.name in ("argmax", "argmin") and op.inputs[0].shape[op.params["axes"][0]] == length:
-            return builder.call(partial(_first_extreme, op), op.inputs, op.tag)
+            return builder.call(partial(first_extreme, op), op.inputs, op.tag)
         return None
 
     return rewrite(body, partial(rule, None))
-
-
-def _first_extreme(op: Op, x: Any) -> list[Any]:
-    """`argmax` or `argmin`, by two reductions. As in JAX, the first NaN wins."""
-    [axis], dtype = op.params["axes"], op.outputs[0].dtype
-    x = lax.optimization_barrier(x)  # Computed in two kernels, it might be rounded in two ways.
-    extreme = (jnp.max if op.name == "argmax" else jnp.min)(x, axis, keepdims=True)
-    positions = lax.broadcasted_iota(dtype, x.shape, axis)
-    last = lax.full_like(positions, x.shape[axis] - 1)
-    return [lax.select((x == extreme) | (x != x), positions, last).min(axis)]
