@@ -116,11 +116,12 @@ class Adviser:
         """FSDP that the specs ask for can be avoided only if there is room for whole weights."""
         compilation = self.compilation
         leaves = [i for i, path in self.paths.items() if path in weights]
-        is_dealt = any(transfer.reason == "dealt" for transfer in self.transfers)
-        if is_dealt and compilation.options.zero_axis in axes:
-            return f"ZeRO gathers a stack in every job if it moves between ranks. {_MOVED['dealt']}"
+        options = compilation.options
+        if set(axes) <= set(options.zero_axes) - set(options.fsdp_axes):
+            return None
         asked = [compilation.requested_inputs[i] for i in leaves]
-        if not all(layout and set(axes) <= set(layout.sharded) for layout in asked):
+        unasked = set(axes) - set(options.fsdp_axes)
+        if unasked and not all(layout and unasked <= set(layout.sharded) for layout in asked):
             return "Their specs don't ask for that. Pin their layout with in_specs or shard."
         held = sum(compilation.history["partition"].inputs[i].nbytes for i in leaves)
         more = _COPIES * held * (ways(axes, self._links.sizes) - 1)
