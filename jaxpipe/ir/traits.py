@@ -141,7 +141,7 @@ _HARMLESS_ROWS = (
     (_T.KEEPS_ORDER, "alias"),
     (_T.ANY_FLOAT, "join_stack split_stack"),
     (_FUSED | _T.IN_PLACE, "by_rank"),
-    (_FUSED, "from_rank mask"),
+    (_FUSED, "from_rank mask splice"),
     (_FUSED | _T.KEEPS_ORDER | _T.SLICES, "local_slice"),
     # The ops by which the models of time and memory count a loop's buffers.
     (_T.FUSIBLE | _T.SLICES, "load"),

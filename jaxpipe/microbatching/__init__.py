@@ -16,6 +16,7 @@ from typing import NamedTuple
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import Alias, Mark
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.printing import format_type
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, prune, rewrite
@@ -197,13 +198,15 @@ def _share_outside(program: Program) -> float:
 
 
 def _without_helpers(program: Program) -> Program:
-    """`program` without aliases, and without what only a loop has a use for outside of one."""
+    """`program` without aliases and mere calls, nor, outside loops, what only a loop needs."""
 
     def strip(program: Program, in_loop: bool) -> Program:
         def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
             if type(op) is Alias or (not in_loop and (isinstance(op, Mark) or op.name == "name")):
                 return op.inputs
             bodies = [strip(body, in_loop or isinstance(op, Loop)) for body in op.bodies]
+            if isinstance(op, Partitioned) and not op.has_rule:
+                return builder.inline(bodies[0], op.inputs, lambda _: op.tag)
             return builder.add(op.with_bodies(*bodies)) if bodies else None
 
         return rewrite(program, rule)

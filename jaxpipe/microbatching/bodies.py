@@ -6,6 +6,7 @@ from typing import Any
 from jax.sharding import PartitionSpec
 
 from jaxpipe.ir.ops import Alias, Barrier, Cond, Iteration, Scan, ShardMap, While
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, free_values, rewrite, select, substitute
 from jaxpipe.microbatching.kinds import Kind, Sorting
@@ -28,6 +29,8 @@ def rebuilt(op: Op, bodies: Sequence[Program], operands: Ends, results: Ends) ->
             "in_specs": tuple(PartitionSpec() if i < 0 else op.in_specs[i] for i, _ in operands),
             "out_specs": tuple(op.out_specs[i] for i, _ in results),
         }
+    if isinstance(op, Partitioned):
+        op = op.without_rule()  # Its callback is for the function that it was.
     return op.with_bodies(*bodies, **changes)
 
 

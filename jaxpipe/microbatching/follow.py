@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.microbatching.splits import Rows, Splitter
 
@@ -57,7 +58,8 @@ class Follower:
                 yield from map(self._alike, op.inputs, op.outputs)
             elif op.bodies and not isinstance(op, Loop):
                 yield from self._control_links(op)
-            if op.outputs and (isinstance(op, Scan) or not (op.bodies or isinstance(op, Barrier))):
+            is_plain = not (op.bodies or isinstance(op, Barrier))
+            if op.outputs and (is_plain or isinstance(op, Scan | Partitioned)):
                 yield _Link(op.inputs, op.outputs, partial(self._through, op))
 
     def _control_links(self, op: Op) -> Iterator[_Link]:

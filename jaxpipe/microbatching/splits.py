@@ -12,8 +12,10 @@ from jax import lax
 from jaxpipe.ir.analysis import only_sums
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.ops import Collective, Constraint, Scan
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.ir.traits import Trait
+from jaxpipe.microbatching.custom import on_rows
 from jaxpipe.microbatching.lookups import OwnRows
 from jaxpipe.sharding.rule import Factor, Rule, Shard
 from jaxpipe.sharding.rules import rule_for
@@ -100,7 +102,17 @@ class Splitter:
         parts = (*op.inputs, *op.outputs)[position].shape[rows.dim] // rows.inner
         if op.name == "gather" or op.has(Trait.SCATTERS):
             return self._indexing(op, rule, factor, parts)
-        return self._by_rule(op, rule, [factor], parts)
+        split = self._by_rule(op, rule, [factor], parts)
+        return self._custom(op, rule, split) if split and isinstance(op, Partitioned) else split
+
+    def _custom(self, op: Partitioned, rule: Rule, split: Split) -> Split | None:
+        """The same `custom_partitioning` function on fewer rows, for the mesh to split later."""
+        key = on_rows, op.params["partition"], split.factor, self.count
+        found = op.body.once(key, partial(on_rows, op, rule, split.factor, self.count))
+        if found is None:
+            return None
+        program, combine = found
+        return replace(split, combine=combine, local=lambda _, *args: op.calling(program, *args))
 
     def _by_rule(self, op: Op, rule: Rule, factors: Sequence[Factor], parts: int) -> Split | None:
         """The split of `factors`, together, into `parts`, which are the micro-batches' turns."""

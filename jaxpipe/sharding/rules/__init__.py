@@ -11,10 +11,12 @@ from jaxpipe.ir.traits import declare_expensive
 from jaxpipe.sharding.rule import Rule
 from jaxpipe.sharding.rules import (
     custom,
+    edges,
     elementwise,
     indexing,
     kernels,
     linalg,
+    partitioned,
     products,
     random,
     reductions,
@@ -27,10 +29,12 @@ from jaxpipe.trees import accepts
 __all__ = ["RULES", "register_rule", "rule_for"]
 
 RULES: Table = {
+    **edges.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **kernels.RULES,
     **linalg.RULES,
+    **partitioned.RULES,
     **products.RULES,
     **random.RULES,
     **reductions.RULES,
@@ -41,7 +45,7 @@ RULES: Table = {
 def rule_for(op: Op) -> Rule | None:
     """How `op` can be split, or None if its primitive has no rule."""
     make = RULES.get(op.name)
-    return make(op) if make else None
+    return edges.in_blocks(op, make(op)) if make else None
 
 
 def register_rule(
