@@ -195,3 +195,15 @@ def test_training_with_scaled_products(is_plain):
     assert {op.inputs[0].size for op in kernels(step, *args, name="scaled_matmul")} == {32 * 64}
     if runs_scaled_products():
         assert_close(step(*args), jax.jit(fn)(*args), rtol=1e-4)
+
+
+def test_attention_on_8_bit_floats_takes_the_maximum_of_its_parts(cudnn):
+    def fn(x):
+        scales = {name: jnp.ones((1, 1, 1, 1)) for name in cudnn.FP8Params.__annotations__}
+        attention = partial(cudnn.dot_product_attention, fp8_params=scales, use_fp8=True)
+        results, pull = jax.vjp(lambda x: attention(x, x, x), x)
+        return results, pull(results)
+
+    mesh, x = AbstractMesh((2, 2), ("data", "model")), jnp.zeros((2, 128, 2, 128), "float8_e4m3fn")
+    plan = jp.parallelize(mesh, in_specs=P("data", None, "model"))(fn).plan(x)
+    assert {each.kind for each in plan.collectives} == {"pmax"}
