@@ -3,6 +3,7 @@
 The micro-batch loop is in `loop.py`, and the ops of a partitioned program in `sharding/ops.py`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from jaxpipe.ir import compat
 from jaxpipe.ir.evaluate import evaluate
-from jaxpipe.ir.layout import Axes
+from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.primitives import constraint_p, retype_p
 from jaxpipe.ir.program import Op, Program, Tag, Value
 
@@ -237,6 +238,11 @@ class Collective(Op):
     """An op over the mesh axes `axes`: one of JAX's collectives, `axis_index`, or a reshard."""
 
     axes: Axes
+
+    def devices(self, sizes: Sizes) -> int:
+        """How many devices take part in one run."""
+        groups = self.params.get("axis_index_groups")
+        return len(groups[0]) if groups else math.prod(sizes.get(axis, 1) for axis in self.axes)
 
 
 class SplitStack(Op):

@@ -8,7 +8,8 @@ Language Model Training on GPU Clusters Using Megatron-LM", SC 2021.
 
 from dataclasses import replace
 
-from jaxpipe.ir.layout import Layout, ways
+from jaxpipe.ir.layout import Layout, Sizes, ways
+from jaxpipe.ir.parts import whole_axis
 from jaxpipe.ir.program import Value
 from jaxpipe.target.links import Links
 
@@ -16,15 +17,17 @@ _WORTH_GATHERING = 2
 """A hand-off must get shorter by this many gathers' time, since part of it is hidden by a job."""
 
 
-def travelling_layout(value: Value, layout: Layout, links: Links, pipe_axis: str) -> Layout:
+def travelling_layout(
+    value: Value, layout: Layout, links: Links, pipe_axis: str, sizes: Sizes
+) -> Layout:
     """`layout`, split further over each axis on which that makes the hand-off of `value` faster."""
-    sizes = links.sizes
-    for axis in reversed(links.named(tuple(sizes.keys() - {pipe_axis, *layout.sharded}))):
+    free = [x for x in sizes if sizes[x] > 1 and x not in (pipe_axis, *layout.sharded)]
+    for axis in reversed(free):
         whole = value.nbytes / ways(layout.sharded, sizes)
         before, after = (
             links.seconds("ppermute", (pipe_axis,), whole / parts) for parts in (1, sizes[axis])
         )
-        gather = links.seconds("all_gather", (axis,), whole / sizes[axis])
+        gather = links.seconds("all_gather", (whole_axis(axis),), whole / sizes[axis], sizes[axis])
         lengths = layout.local_shape(value.shape, sizes)
         dim = next((dim for dim, n in enumerate(lengths) if n % sizes[axis] == 0), None)
         if dim is not None and before - after > _WORTH_GATHERING * gather:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from jaxpipe.ir.analysis import only_sums
-from jaxpipe.ir.layout import Dims, Sizes
+from jaxpipe.ir.layout import Dims
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Constraint, Iteration, Scan
 from jaxpipe.ir.program import Op, Program, Value
@@ -45,7 +45,7 @@ _Ends = dict[Value, frozenset[Value]]
 
 
 def hoist_reshards(
-    program: Program, inferred: Inferred, resharded: Resharded, room: Room, sizes: Sizes
+    program: Program, inferred: Inferred, resharded: Resharded, room: Room
 ) -> Inferred | None:
     """Layouts under which fewer reshards are in loops, or None if there are none to move."""
     pending = {value: list(moves) for value, moves in resharded.items()}
@@ -66,7 +66,7 @@ def hoist_reshards(
     if not edges:
         return None
 
-    dims = _spread_again(program, inferred, freed, edges, sizes)
+    dims = _spread_again(program, inferred, freed, edges)
     hoisted = {value for value in edges if dims.get(value) != inferred.dims.get(value)}
     return replace(inferred, dims=dims, hoisted=hoisted) if hoisted else None
 
@@ -85,7 +85,6 @@ def _spread_again(
     inferred: Inferred,
     freed: Mapping[Value, Collection[str]],
     edges: Collection[Value],
-    sizes: Sizes,
 ) -> dict[Value, Dims]:
     """The layouts once the `freed` values have only those of these axes that their uses need."""
 
@@ -103,7 +102,7 @@ def _spread_again(
         if any(value in loose for value, _ in (*relation.operands, *relation.results))
         if not crosses(relation)
     ]
-    spread = Spread(sizes, inferred.weights, relations)
+    spread = Spread(inferred.sizes, inferred.weights, relations)
     spread.dims = dict(inferred.dims)
     for value, axes in loose.items():
         spread.dims[value] = tuple(without(x, tuple(axes)) for x in inferred.layout(value).dims)

@@ -19,6 +19,7 @@ from jaxpipe.ir.ops import (
     SplitStack,
     While,
 )
+from jaxpipe.ir.parts import coarsened_layout, refined_layout, whole_axes
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
@@ -26,6 +27,7 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.experts import Experts
 from jaxpipe.partitioner.linearity import exact_groups
 from jaxpipe.partitioner.manual import ManualCall, manual_layouts
+from jaxpipe.partitioner.reshaping import partition_reshape
 from jaxpipe.partitioner.scope import Context, Scope
 from jaxpipe.sharding.ops import ByRank, Guarded, Local, ToRanks
 from jaxpipe.sharding.rules import rule_for
@@ -42,15 +44,15 @@ def localize(
 
     An entry of `outputs` is a layout, or just a rank; None is the whole mesh.
     """
-    scope = Scope(context, program, inputs)
+    scope = Scope(context, program, [refined_layout(x, context.sizes) for x in inputs])
     _partition_ops(scope, is_step=True)
     layouts, results = [], []
     for value, wanted in zip(program.outputs, outputs, strict=True):
         tag = _tag_of(program, value)
         if not isinstance(wanted, Layout):
-            wanted = scope.settled(value, replace(tag, rank=wanted))
+            wanted = coarsened_layout(scope.settled(value, replace(tag, rank=wanted)))
         layouts.append(wanted)
-        results.append(scope.get(value, wanted, tag))
+        results.append(scope.get(value, refined_layout(wanted, context.sizes), tag))
     return prune(scope.finish(results)), layouts
 
 
@@ -73,7 +75,7 @@ def _partition_ops(scope: Scope, is_step: bool = False) -> None:
             rule(scope, op)
         elif op.effect:
             _effect(scope, op)
-        elif not experts.partition(op):
+        elif not (experts.partition(op) or partition_reshape(scope, op)):
             _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
             scope.hand_off(value, op.tag)
@@ -173,7 +175,7 @@ def _effect(scope: Scope, op: Op) -> None:
     axes = tuple(axis for axis in sizes if sizes[axis] > 1 and axis != scope.excluded_axis(op.tag))
     inputs = _get_all(scope, op, _replicated(scope, op, op.inputs))
     layouts = [layout.with_partial(axes) for layout in _replicated(scope, op, op.outputs)]
-    _add(scope, Guarded.around(op, axes, [0]) if axes else op, inputs, layouts)
+    _add(scope, Guarded.around(op, whole_axes(axes), [0]) if axes else op, inputs, layouts)
 
 
 def _constraint(scope: Scope, op: Constraint) -> None:
@@ -218,7 +220,10 @@ def _unused_inside(scope: Scope, op: Op) -> str | None:
 
 def _shard_map(scope: Scope, op: ShardMap) -> None:
     rank = scope.rank(op.tag)
-    operands, results = manual_layouts(op, scope.context.sizes)
+    operands, results = (
+        [refined_layout(layout, scope.context.sizes) for layout in layouts]
+        for layouts in manual_layouts(op, scope.context.links.sizes)
+    )
     inputs = _get_all(scope, op, [layout.on(rank) for layout in operands])
     local = ManualCall.of(op, _unused_inside(scope, op))
     _add(scope, local, inputs, [layout.on(rank) for layout in results])

@@ -14,10 +14,12 @@ from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, JoinStack, Scan, ShardMap, SplitStack
+from jaxpipe.ir.parts import refined_dims, with_parts
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.relations import Relation, alike, find_relations
 from jaxpipe.partitioner.spread import Closed, Spread, closing
+from jaxpipe.sharding.reshapes import blocked, is_plain_reshape
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Inferred:
     """The layouts that partitioning aims for.
 
     Attributes:
+      sizes: The mesh's axes, with parts in place of those that some dimension is too short for.
       dims: The axes on each dimension, for the values that are sharded.
       weights: The inputs other than the batch, and what cheap ops make of them alone.
       batch_axes: The axes that split the batch.
@@ -57,6 +60,7 @@ class Inferred:
       hoisted: The inputs of loops and scans whose operands are resharded before those start.
     """
 
+    sizes: Sizes
     dims: Mapping[Value, Dims]
     weights: Collection[Value]
     batch_axes: Collection[str] = ()
@@ -69,38 +73,34 @@ class Inferred:
         return Layout(dims) if dims else Layout.replicated(value.ndim)
 
 
-def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
+def propagate(program: Program, requests: Requests, mesh: Sizes) -> Inferred:
     """Infers a layout for every value of `program`, in the rounds that this module describes."""
-    pins = dict(_pins(program, sizes, requests.pipe_axis))
+    pins = dict(_pins(program, mesh, requests.pipe_axis))
     given = {value: layout.dims for value, layout in requests.given.items()}
     stacks = [op.inputs[0] for op in program.ops if isinstance(op, SplitStack)]
     seeds = [*given.values(), *(dims for dims, _ in pins.values())]
     spanning = [loop for loop in program.find(Loop) if loop.split_lengths]
     at_rest = requests.split_at_rest, requests.zero_axes, requests.fsdp_axes
     if not any([*map(any, seeds), stacks, spanning, *at_rest]):
-        return Inferred({}, ())
+        return Inferred(mesh, {}, ())
 
     relations = list(dict.fromkeys(find_relations(program)))  # Ops may share a body.
     relations += [
         alike(program.outputs[i], value, None, True) for i, value in requests.successors.items()
     ]
     weights = _weights(program, relations, requests.batch)
-    spread = Spread(sizes, weights, relations)
-    spread.dims |= {value: dims for value, (dims, _) in pins.items() if any(dims)}
-    closed = {value: dims for value, (_, dims) in pins.items()}
-    closed |= closing(given)
-    others = set(sizes) - {requests.pipe_axis}
-
-    spread.dims |= {value: given[value] for value in requests.batch if value in given}
-    batch_axes = {a for v in requests.batch for axes in given.get(v, ()) for a in axes} & others
-    spread.run(relations, batch_axes, closed)
-    activations = set(spread.dims).difference(weights)
-    model = _read_by_model(relations, weights, spread.dims)
-    spread.dims |= given
-    # Cheap ops go first, so that a gradient has its weight's layout before the product that makes
-    # the gradient offers another.
-    spread.run([relation for relation in relations if relation.is_cheap], others, closed)
-    spread.run(relations, others, closed)
+    batch_axes = {a for v in requests.batch for axes in given.get(v, ()) for a in axes}
+    batch_axes.discard(requests.pipe_axis or "")
+    kept_whole = {requests.pipe_axis, *batch_axes, *requests.zero_axes, *requests.fsdp_axes}
+    sizes = mesh
+    while True:
+        spread = Spread(sizes, weights, relations)
+        activations = _spread_given(spread, relations, given, pins, requests, batch_axes)
+        wanted = (x for x in _parts_wanted(spread, relations) if x[0] not in kept_whole)
+        if (cut := next(wanted, None)) is None:
+            break
+        sizes = with_parts(sizes, *cut)
+    model = _read_by_model(relations, weights, activations)
 
     # Outside the loops, state may be split further while it is at rest: not in use by the model.
     resting = [relation for relation in relations if relation.outer and relation.is_cheap]
@@ -124,7 +124,7 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
         for value in (v for v in program.inputs if v in model or v in state):
             spread.add(value, fsdp if is_weight(value) else (), _longest_first(value))
         cheap = [relation for relation in relations if relation.is_cheap]
-        fixed = closing([*program.inputs, *activations])
+        fixed = closing([*program.inputs, *activations.difference(weights)])
         spread.run(resting if requests.gathers_once else cheap, fsdp, fixed)
     if zero:
         for value in (value for value in state if value not in model):
@@ -132,7 +132,42 @@ def propagate(program: Program, requests: Requests, sizes: Sizes) -> Inferred:
         spread.run(resting, zero, closing([*program.inputs, *model]))
     dims = {value: dims for value, dims in spread.dims.items() if any(dims)}
     in_each_use = batch_axes.difference(fsdp) if requests.gathers_once else batch_axes.union(fsdp)
-    return Inferred(dims, weights, batch_axes, in_each_use, at_rest=zero)
+    return Inferred(sizes, dims, weights, batch_axes, in_each_use, at_rest=zero)
+
+
+def _spread_given(
+    spread: Spread,
+    relations: Sequence[Relation],
+    given: Mapping[Value, Dims],
+    pins: Mapping[Value, tuple[Dims, Collection[int]]],
+    requests: Requests,
+    batch_axes: Collection[str],
+) -> set[Value]:
+    """Spreads the layouts that the user states. Returns the values that the batch's round split."""
+    sizes = spread.sizes
+    given = {value: refined_dims(dims, sizes) for value, dims in given.items()}
+    spread.dims |= {v: refined_dims(dims, sizes) for v, (dims, _) in pins.items() if any(dims)}
+    closed = {value: dims for value, (_, dims) in pins.items()} | closing(given)
+    spread.dims |= {value: given[value] for value in requests.batch if value in given}
+    spread.run(relations, batch_axes, closed)
+    activations = set(spread.dims)
+    spread.dims |= given
+    # Cheap ops go first, so that a gradient has its weight's layout before the product that makes
+    # the gradient offers another.
+    others = set(sizes) - {requests.pipe_axis}
+    spread.run([relation for relation in relations if relation.is_cheap], others, closed)
+    spread.run(relations, others, closed)
+    return activations
+
+
+def _parts_wanted(spread: Spread, relations: Sequence[Relation]) -> Iterator[tuple[str, int]]:
+    """The axes that a reshape stops, though a part would pass, each with the size of that part."""
+    for relation in (relation for relation in relations if is_plain_reshape(relation.op)):
+        pair = [value for value, _ in (*relation.operands, *relation.results)]
+        for source, target in pair, pair[::-1]:
+            yield from blocked(
+                spread.dims.get(source, ()), source.shape, target.shape, spread.sizes
+            )
 
 
 def _longest_first(value: Value) -> list[int]:

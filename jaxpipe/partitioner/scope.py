@@ -37,7 +37,7 @@ class Context:
 
     @property
     def sizes(self) -> Sizes:
-        return self.links.sizes
+        return self.inferred.sizes
 
 
 def layout_of(local: Value) -> Layout:
@@ -122,7 +122,9 @@ class Scope:
         if any(self._crosses(value, reader.tag) for reader in self.program.consumers[value]):
             layout = self.layout(value)
             layout = self.context.inferred.layout(value) if layout.partial else layout
-            layout = travelling_layout(value, layout.without(axis), self.context.links, axis)
+            layout = travelling_layout(
+                value, layout.without(axis), self.context.links, axis, self.context.sizes
+            )
             self._travelling[value] = self.get(value, layout, tag)
 
     def _crosses(self, value: Value, reader: Tag) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from jaxpipe.ir.layout import Axes, Dims, Sizes, ways
 from jaxpipe.ir.program import Value
 from jaxpipe.partitioner.relations import Relation
+from jaxpipe.sharding.reshapes import is_plain_reshape, reshaped
 from jaxpipe.sharding.rule import Factor
 
 Closed = Mapping[Value, Collection[int]]
@@ -46,7 +47,8 @@ class Spread:
         while due:
             for relation in (*relations, *reversed(relations)):
                 if relation in due:
-                    for value in self._step(relation, axes, closed):
+                    changed = self._step(relation, axes, closed)
+                    for value in (*changed, *self._through_reshape(relation, axes, closed)):
                         due.update(given.intersection(touching[value]))
                     due.remove(relation)
 
@@ -97,6 +99,29 @@ class Spread:
             if tuple(new) != old:
                 self.dims[value] = tuple(new)
                 changed.append(value)
+        return changed
+
+    def _through_reshape(
+        self, relation: Relation, allowed: Collection[str], closed: Closed
+    ) -> list[Value]:
+        """Like `_step`, for the axes that a reshape divides among dimensions, or brings together.
+
+        They stay off the last dimension, which the next op mostly needs whole, as a head's width.
+        """
+        changed = []
+        pair = [value for value, _ in (*relation.operands, *relation.results)]
+        for source, target in (pair, pair[::-1]) if is_plain_reshape(relation.op) else ():
+            if sum(map(len, dims := self.dims.get(source, ()))) < 2:
+                continue
+            old = self.dims.get(target, ((),) * target.ndim)
+            new = list(old)
+            for dim, axes in enumerate(reshaped(dims, source.shape, target.shape, self.sizes)):
+                is_last_piece = dim == target.ndim - 1 and target.shape[-1] < source.shape[-1]
+                if not is_last_piece and dim not in closed.get(target, ()):
+                    new[dim] = self._extend(new[dim], axes, sum(new, ()), 0, allowed)
+            if tuple(new) != old:
+                self.dims[target] = tuple(new)
+                changed.append(target)
         return changed
 
     def _extend(

@@ -56,7 +56,9 @@ class Rough:
         """How much of `value` a device sends to another rank."""
         links, axis = self.compilation.target.timer.links, self.compilation.target.pipe_axis
         assert axis is not None
-        layout = travelling_layout(value, self._inferred.layout(value).without(axis), links, axis)
+        layout = travelling_layout(
+            value, self._inferred.layout(value).without(axis), links, axis, self._sizes
+        )
         return value.nbytes // ways(layout.sharded, self._sizes)
 
     def parts(self, value: Value, dim: int) -> int:
@@ -75,7 +77,7 @@ class Rough:
 
     @property
     def _sizes(self) -> Sizes:
-        return self.compilation.target.sizes
+        return self._inferred.sizes
 
 
 def batch_inputs(compilation: Compilation) -> list[Value]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.layout import Axes, Layout
+from jaxpipe.ir.parts import axis_index, axis_size, groups_over
 from jaxpipe.ir.reductions import identity_of
 from jaxpipe.sharding.reshards import Move, without
 from jaxpipe.trees import is_key
@@ -19,7 +20,17 @@ AllReduce = Callable[[Any, Axes, str], Any]
 
 
 def all_reduce(x: Any, axes: Axes, combine: str) -> Any:
-    return getattr(lax, "p" + combine)(x, axes)
+    return _over(axes, getattr(lax, "p" + combine), x)
+
+
+def _over(axes: Axes, collective: Callable[..., Any], x: Any, **options: Any) -> Any:
+    """Runs one of JAX's collectives over `axes`, which may be parts of the mesh's."""
+    names, groups = groups_over(axes)
+    return collective(x, names, axis_index_groups=groups, **options)
+
+
+def _sizes(axes: Axes) -> list[int]:
+    return [axis_size([axis]) for axis in axes]
 
 
 def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
@@ -32,18 +43,19 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
     match move.kind:
         case "slice":
             for dim, axes in joining.items():
-                length = x.shape[dim] // lax.axis_size(axes)
-                x = lax.dynamic_slice_in_dim(x, lax.axis_index(axes) * length, length, dim)
+                length = x.shape[dim] // axis_size(axes)
+                x = lax.dynamic_slice_in_dim(x, axis_index(axes) * length, length, dim)
             return x
         case "mask":
             return _mask(x, move.axes, leaving, move.layout.combine)
         case "all_gather" if len(leaving) == 1:
             [(dim, axes)] = leaving.items()
-            return lax.all_gather(x, axes, axis=dim, tiled=True)
+            return _over(axes, lax.all_gather, x, axis=dim, tiled=True)
         case "all_gather":
-            return _join(lax.all_gather(x, move.axes), move.axes, leaving)
+            return _join(_over(move.axes, lax.all_gather, x), move.axes, leaving)
         case "all_to_all":
-            blocks = lax.all_to_all(_cut(x, move.axes, joining), move.axes, 0, 0, tiled=True)
+            exchange = partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True)
+            blocks = _over(move.axes, exchange, _cut(x, move.axes, joining))
             return _join(blocks, move.axes, leaving)
         case "psum" | "psum_scatter" if x.dtype == jnp.bool_:
             return apply(move, x.astype(jnp.int32), reduce) > 0
@@ -51,9 +63,9 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
             return reduce(x, move.axes, "sum")
         case "psum_scatter" if len(joining) == 1:
             [(dim, axes)] = joining.items()
-            return lax.psum_scatter(x, axes, scatter_dimension=dim, tiled=True)
+            return _over(axes, lax.psum_scatter, x, scatter_dimension=dim, tiled=True)
         case "psum_scatter":
-            return lax.psum_scatter(_cut(x, move.axes, joining), move.axes)
+            return _over(move.axes, lax.psum_scatter, _cut(x, move.axes, joining))
     return _extreme(x, move.axes, move.source.combine, reduce)
 
 
@@ -68,7 +80,7 @@ def apply_together(moves: Sequence[Move], xs: Sequence[Any], reduce: AllReduce) 
     sizes = list(map(math.prod, shapes))
     flat = jnp.concatenate([jnp.reshape(x, (rows, n)) for x, n in zip(xs, sizes, strict=True)], 1)
     collective = partial(getattr(lax, kind), tiled=True)
-    moved = reduce(flat, axes, "sum") if kind == "psum" else collective(flat, axes)
+    moved = reduce(flat, axes, "sum") if kind == "psum" else _over(axes, collective, flat)
     each = zip(moves, lax.split(moved, sizes, 1), shapes, strict=True)
     if kind != "all_gather":
         return [x.reshape(shape) for _, x, shape in each]
@@ -85,11 +97,11 @@ def _mask(x: Any, axes: Axes, leaving: dict[int, Axes], combine: str) -> Any:
     """Leaves each element on one device, and the identity of `combine` on the others."""
     identity = identity_of(combine, x.dtype)
     if copies := without(axes, sum(leaving.values(), ())):
-        x = lax.select(lax.axis_index(copies) == 0, x, lax.full_like(x, identity))
+        x = lax.select(axis_index(copies) == 0, x, lax.full_like(x, identity))
     for dim, held in leaving.items():
-        shape = (*x.shape[:dim], x.shape[dim] * lax.axis_size(held), *x.shape[dim + 1 :])
+        shape = (*x.shape[:dim], x.shape[dim] * axis_size(held), *x.shape[dim + 1 :])
         whole = lax.full_like(x, identity, shape=shape)
-        x = lax.dynamic_update_slice_in_dim(whole, x, lax.axis_index(held) * x.shape[dim], dim)
+        x = lax.dynamic_update_slice_in_dim(whole, x, axis_index(held) * x.shape[dim], dim)
     return x
 
 
@@ -118,18 +130,18 @@ def _interleaving(ndim: int, axes: Axes, moved: dict[int, Axes]) -> list[int]:
 
 def _cut(x: Any, axes: Axes, joining: dict[int, Axes]) -> Any:
     """`x` as a stack of blocks, one for each device of `axes`."""
-    block = [n // lax.axis_size(joining.get(d, ())) for d, n in enumerate(x.shape)]
-    shape, order = [*map(lax.axis_size, axes), *block], _interleaving(x.ndim, axes, joining)
+    block = [n // axis_size(joining.get(d, ())) for d, n in enumerate(x.shape)]
+    shape, order = [*_sizes(axes), *block], _interleaving(x.ndim, axes, joining)
     x = jnp.moveaxis(x.reshape([shape[i] for i in order]), range(len(order)), order)
-    return x.reshape(lax.axis_size(axes), *block)
+    return x.reshape(axis_size(axes), *block)
 
 
 def _join(blocks: Any, axes: Axes, leaving: dict[int, Axes]) -> Any:
     """The inverse of `_cut`."""
     block = blocks.shape[1:]
-    x = blocks.reshape(*map(lax.axis_size, axes), *block)
+    x = blocks.reshape(*_sizes(axes), *block)
     x = x.transpose(_interleaving(len(block), axes, leaving))
-    return x.reshape([n * lax.axis_size(leaving.get(d, ())) for d, n in enumerate(block)])
+    return x.reshape([n * axis_size(leaving.get(d, ())) for d, n in enumerate(block)])
 
 
 def permute(x: Any, axis: str, pairs: Sequence[tuple[int, int]]) -> Any:

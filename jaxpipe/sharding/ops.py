@@ -1,5 +1,6 @@
 """The ops that only a partitioned program has. Each runs on one device, inside `shard_map`."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.ir.evaluate import evaluate
-from jaxpipe.ir.layout import Axes
+from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.ops import Collective
+from jaxpipe.ir.parts import Part, whole_axes
 from jaxpipe.ir.program import Op, Tag, Value
 from jaxpipe.ir.rewrite import as_body
 from jaxpipe.sharding.moves import all_reduce, apply, apply_together, permute
@@ -78,9 +80,12 @@ class Reshard(Collective):
     def of(
         moves: Sequence[Move], inputs: Sequence[Value], outputs: Sequence[Value], tag: Tag
     ) -> "Reshard":
-        kind, axes = moves[0].kind, moves[0].axes
+        kind, axes = moves[0].kind, whole_axes(moves[0].axes)
         name = "local_slice" if kind == "slice" else kind  # `lax.slice` has other parameters.
         return Reshard(tuple(inputs), tuple(outputs), tag, name=name, axes=axes, moves=tuple(moves))
+
+    def devices(self, sizes: Sizes) -> int:
+        return math.prod(x.size if isinstance(x, Part) else sizes[x] for x in self.moves[0].axes)
 
     def all_reduce(self, x: Any, axes: Axes, combine: str) -> Any:
         return all_reduce(x, axes, combine)
@@ -93,7 +98,7 @@ class Reshard(Collective):
         return [apply(self.moves[0], args[0], self.all_reduce)]
 
     def shown(self) -> Mapping[str, Any]:
-        return {"axes": self.axes}
+        return {"axes": self.moves[0].axes}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax import lax
-
 from jaxpipe.ir.layout import Axes, Layout
+from jaxpipe.ir.parts import axis_index, axis_size
 from jaxpipe.ir.program import Op
 
 Factor = Hashable
@@ -116,7 +115,7 @@ class Shard:
         Returns:
           A Python int, which is 1 if none of them is split.
         """
-        return math.prod(map(lax.axis_size, self._axes(factors)))
+        return axis_size(self._axes(factors))
 
     def index(self, *factors: Factor | None) -> Any:
         """Which of the `count(*factors)` parts this device has.
@@ -138,7 +137,7 @@ class Shard:
           A traced integer scalar, or the Python int 0 if none of them is split.
         """
         axes = self._axes(factors)
-        return lax.axis_index(axes) if axes else 0
+        return axis_index(axes) if axes else 0
 
     def bind(self, *operands: Any, **changes: Any) -> Sequence[Any]:
         """Runs the op's primitive on this device's parts, with some parameters changed.

@@ -36,8 +36,7 @@ class Links:
 
     def devices(self, op: Collective) -> int:
         """How many devices take part in one run of `op`."""
-        groups = op.params.get("axis_index_groups")
-        return len(groups[0]) if groups else ways(self.named(op.axes), self.sizes)
+        return op.devices(self.sizes)
 
     def named(self, axes: Axes) -> Axes:
         """Those of `axes` that have several devices, in the mesh's order."""

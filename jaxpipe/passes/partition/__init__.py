@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.parts import coarsened_layout
 from jaxpipe.ir.program import Program
 from jaxpipe.partitioner.hoisting import Room, hoist_reshards
 from jaxpipe.partitioner.linearity import gradient_terms
@@ -30,7 +31,7 @@ def run(compilation: Compilation) -> Compilation:
     inferred = propagate(program, requests, target.sizes)
     first = _localize(compilation, inferred)
     resharded = first.context.resharded
-    better = hoist_reshards(program, inferred, resharded, compilation.room, target.sizes)
+    better = hoist_reshards(program, inferred, resharded, compilation.room)
     program, inputs, outputs, context = _localize(compilation, better) if better else first
 
     for name, op in context.unruled.items():
@@ -61,7 +62,7 @@ class _Localized(NamedTuple):
 def _localize(compilation: Compilation, inferred: Inferred) -> _Localized:
     program, target = compilation.program, compilation.target
     ranks = zip(program.inputs, compilation.input_ranks, strict=True)
-    inputs = [inferred.layout(value).on(rank) for value, rank in ranks]
+    inputs = [coarsened_layout(inferred.layout(value)).on(rank) for value, rank in ranks]
     # Only sharding makes partial sums inside a loop.
     terms = gradient_terms(program) if inferred.dims else ()
     context = Context(target.timer.links, target.pipe_axis, inferred, terms)
