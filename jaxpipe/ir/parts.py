@@ -91,20 +91,22 @@ def coarsened(axes: Sequence[str]) -> Axes:
     return tuple(found)
 
 
+def are_whole(axes: Axes) -> bool:
+    """Whether `axes` number the devices as `whole_axes(axes)` do."""
+    return coarsened(axes) == whole_axes(axes)
+
+
 def coarsened_layout(layout: Layout) -> Layout:
     """The nearest to `layout`, which isn't partial, that an array outside the step can have."""
     return replace(layout, dims=tuple(map(coarsened, layout.dims)))
 
 
-def groups_over(axes: Axes, sizes: Sizes | None = None) -> tuple[Axes, list[list[int]] | None]:
-    """The axis names and the `axis_index_groups` of a collective over `axes`, in their order.
-
-    Inside `shard_map`, the mesh's `sizes` can be left out.
-    """
+def groups_over(axes: Axes) -> tuple[Axes, list[list[int]] | None]:
+    """The axis names and the `axis_index_groups` of a collective over `axes`, in their order."""
     names = whole_axes(axes)
-    if coarsened(axes) == names:
+    if are_whole(axes):
         return names, None
-    shape = [sizes[name] if sizes else lax.axis_size(name) for name in names]
+    shape = [lax.axis_size(name) for name in names]
     places = dict(zip(names, np.indices(shape).reshape(len(names), -1), strict=True))
     member = np.zeros(math.prod(shape), int)
     for axis in axes:
@@ -125,7 +127,7 @@ def axis_size(axes: Iterable[str]) -> int:
 
 def axis_index(axes: Axes) -> Any:
     """`lax.axis_index`, for parts too."""
-    if coarsened(axes) == whole_axes(axes):
+    if are_whole(axes):
         return lax.axis_index(whole_axes(axes))
     index: Any = 0
     for axis in axes:

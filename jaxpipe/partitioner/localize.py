@@ -19,7 +19,7 @@ from jaxpipe.ir.ops import (
     SplitStack,
     While,
 )
-from jaxpipe.ir.parts import coarsened_layout, refined_layout, whole_axes
+from jaxpipe.ir.parts import are_whole, coarsened_layout, refined_layout, whole_axes
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
@@ -29,6 +29,7 @@ from jaxpipe.partitioner.linearity import exact_groups
 from jaxpipe.partitioner.manual import ManualCall, manual_layouts
 from jaxpipe.partitioner.reshaping import partition_reshape
 from jaxpipe.partitioner.scope import Context, Scope
+from jaxpipe.sharding.edges import Splice, add_exchange
 from jaxpipe.sharding.ops import ByRank, Guarded, Local, ToRanks
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.sharding.solver import Array, solve
@@ -131,18 +132,26 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
     may_defer &= not (is_step and outputs.intersection(op.outputs))
     if any(layout.partial for layout in seen):
         rule = replace(rule, linear=exact_groups(rule, op, scope.program, context.gradient_terms))
-    split, targets, results = solve(
+    choose = partial(
+        solve,
         rule,
-        tuple(rule.lengths(op).items()),
-        tuple(scope.operand(value, op.tag) for value in op.inputs),
-        tuple(
+        operands=tuple(scope.operand(value, op.tag) for value in op.inputs),
+        results=tuple(
             Array(v.shape, v.itemsize, (scope.inferred(v, op.tag).on(None),)) for v in op.outputs
         ),
-        tuple(context.sizes.items()),
-        scope.excluded_axis(op.tag),
-        may_defer,
+        mesh=tuple(context.sizes.items()),
+        excluded=scope.excluded_axis(op.tag),
+        may_defer=may_defer,
     )
+    split, targets, results = choose(tuple(rule.lengths(op).items()))
+    if isinstance(op, Splice) and not are_whole(split.get(op.dim, ())):
+        split, targets, results = choose(tuple((rule.lengths(op) | {op.dim: 1}).items()))
     inputs = _operands(scope, op, [layout.on(rank) for layout in targets])
+    if isinstance(op, Splice) and op.dim in split:
+        made = scope.own[op.outputs[0]] = scope.local(op.outputs[0], results[0].on(rank))
+        local, guarded = op.rewired(inputs, [made], op.tag), bool(scope.excluded_axis(op.tag))
+        axes = whole_axes(split[op.dim])
+        return add_exchange(scope.builder, local, axes, context.links.sizes, guarded)
     if split and rule.local:
         op = Local.of(op, split, rule.local)
     _add(scope, op, inputs, [layout.on(rank) for layout in results])

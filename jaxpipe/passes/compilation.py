@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from jaxpipe.backend.groups import LeafGroup
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.tracing import Call, Traced
-from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.layout import Dims, Layout
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.hoisting import Room
 from jaxpipe.target.target import Target
@@ -63,6 +63,9 @@ class Compilation:
       requested_inputs: The layout that the user asks for each input, if any.
       requested_outputs: Likewise for each output.
       room: Which gathers may move out of loops. `compile_step` lowers it if the step doesn't fit.
+      uneven_inputs: For some inputs, by position, the axes that the user asks for on dimensions
+        that they don't divide. `requested_inputs` leaves those out, and the pad pass applies them.
+      uneven_outputs: Likewise for some outputs.
       program: The step now. After the last pass it is what every device runs.
       facts: What holds now.
       history: The program after each pass so far, by the pass's name.
@@ -90,6 +93,8 @@ class Compilation:
     requested_outputs: Sequence[Layout | None]
     room: Room
     program: Program
+    uneven_inputs: Mapping[int, Dims] = field(default_factory=dict)
+    uneven_outputs: Mapping[int, Dims] = field(default_factory=dict)
     facts: Fact = Fact.GLOBAL_SHAPES
     history: Mapping[str, Program] = field(default_factory=dict)
 
