@@ -6,6 +6,7 @@ from jaxpipe.backend.checks import check_buffers
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.layout import Sizes
 from jaxpipe.ir.loop import Loop, Pipeline, PlainLoop, Result, Task, TracedLoop
+from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Role, Value
 from jaxpipe.ir.verify import BrokenProgram
 from jaxpipe.passes.compilation import Compilation, Fact
@@ -115,7 +116,7 @@ def _result_layouts(op: Op, sizes: Sizes) -> None:
         if value.layout is None or len(value.layout.dims) != value.ndim:
             raise BrokenProgram(op, "has a result without a layout that fits it")
         axes = [*value.layout.sharded, *value.layout.partial]
-        if len(set(axes)) < len(axes) or not set(axes) <= set(sizes):
+        if len(set(axes)) < len(axes) or not set(whole_axes(axes)) <= set(sizes):
             raise BrokenProgram(op, f"has a result with the layout {value.layout}")
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Loop, Pipeline
+from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.passes.compilation import Compilation
@@ -166,7 +167,7 @@ class Adviser:
             layouts = [value.layout for value in (*charge.op.inputs, *charge.op.outputs)]
             is_heavy = charge.op.is_expensive or charge.op.name in unruled
             if is_heavy and all(layouts):
-                used = {target.pipe_axis, *(a for x in layouts if x for a in x.sharded)}
+                used = {target.pipe_axis, *(a for x in layouts if x for a in whole_axes(x.sharded))}
                 groups[self._links.named(tuple(target.sizes.keys() - used))].append(charge)
         for axes, charges in groups.items():
             yield _avoidable(

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.layout import Axes
+from jaxpipe.ir.parts import axis_index, axis_size
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.ops import Local
 from jaxpipe.sharding.rule import Factor, Factors, Shard, Split
@@ -131,7 +132,7 @@ class KeepOwnedRows(Op):
         edges = _edges(sizes, 0, len(rows))
         owned = _owned_edges(edges, self.groups, self.shares)
         kept = (owned[..., :1] <= rows) & (rows < owned[..., -1:])
-        kept |= (rows >= edges[..., -1:]) & (lax.axis_index(self.groups + self.shares) == 0)
+        kept |= (rows >= edges[..., -1:]) & (axis_index(self.groups + self.shares) == 0)
         return [_keep_rows(x, kept, self.dims)]
 
 
@@ -143,12 +144,12 @@ def _edges(sizes: Any, start: Any, length: int) -> Any:
 
 def _owned_edges(edges: Any, groups: Axes, shares: Axes) -> Any:
     """The `edges` of this device's groups, within the rows that it owns."""
-    count = (edges.shape[-1] - 1) // lax.axis_size(groups)
-    edges = lax.dynamic_slice_in_dim(edges, lax.axis_index(groups) * count, count + 1, -1)
+    count = (edges.shape[-1] - 1) // axis_size(groups)
+    edges = lax.dynamic_slice_in_dim(edges, axis_index(groups) * count, count + 1, -1)
     if not shares:
         return edges
-    length = -((edges[..., :1] - edges[..., -1:]) // lax.axis_size(shares))
-    start = edges[..., :1] + lax.axis_index(shares) * length
+    length = -((edges[..., :1] - edges[..., -1:]) // axis_size(shares))
+    start = edges[..., :1] + axis_index(shares) * length
     return jnp.minimum(jnp.clip(edges, start, start + length), edges[..., -1:])
 
 

@@ -3,6 +3,7 @@
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import direction
 from jaxpipe.partitioner.propagate import Inferred, Requests
@@ -25,7 +26,7 @@ def warn_of_idle_axes(partitioned: Program, compilation: Compilation) -> None:
         return  # The step only follows state, as an EMA does, and has no use for the axes.
     values = [*partitioned.inputs, *(value for op in partitioned.walk() for value in op.outputs)]
     layouts = {value.layout for value in values if value.layout}
-    used = {axis for layout in layouts for axis in layout.sharded}
+    used = {axis for layout in layouts for axis in whole_axes(layout.sharded)}
     if target.pipe_axis and (
         has_loop or trains or any(layout.rank is not None for layout in layouts)
     ):
