@@ -19,11 +19,13 @@ from jaxpipe.ir.ops import (
     SplitStack,
     While,
 )
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.parts import are_whole, coarsened_layout, refined_layout, whole_axes
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.traits import Trait
+from jaxpipe.partitioner.custom import as_shard_map
 from jaxpipe.partitioner.experts import Experts
 from jaxpipe.partitioner.linearity import exact_groups
 from jaxpipe.partitioner.manual import ManualCall, manual_layouts
@@ -238,6 +240,12 @@ def _shard_map(scope: Scope, op: ShardMap) -> None:
     _add(scope, local, inputs, [layout.on(rank) for layout in results])
 
 
+def _partitioned(scope: Scope, op: Partitioned) -> None:
+    if manual := as_shard_map(scope, op, _unused_inside(scope, op)):
+        return _shard_map(scope, manual)
+    return _branches(scope, op.without_rule())
+
+
 def _pieces(scope: Scope, stack: Value) -> tuple[Layout, list[Layout]]:
     """The layouts of a stack of layers that is sharded over the ranks, and of each rank's piece."""
     axis = scope.context.pipe_axis
@@ -301,7 +309,7 @@ def _sliced(layout: Layout) -> Layout:
     return replace(layout, dims=layout.dims[1:])
 
 
-def _branches(scope: Scope, op: Cond | Call) -> None:
+def _branches(scope: Scope, op: Cond | Call | Partitioned) -> None:
     """A call is a `cond` with one branch and no index."""
     operands = _confined(scope, op, (scope.settled(value, op.tag) for value in op.inputs))
     passed = operands[1:] if isinstance(op, Cond) else operands
@@ -404,6 +412,7 @@ _BY_CLASS: dict[type[Op], Callable[[Scope, Any], None]] = {
     Constraint: _constraint,
     JoinStack: _join_stack,
     Loop: _loop,
+    Partitioned: _partitioned,
     Pipeline: _loop,
     Result: _result,
     Scan: _scan,

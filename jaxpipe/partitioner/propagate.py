@@ -17,6 +17,7 @@ from jaxpipe.ir.ops import Constraint, JoinStack, Scan, ShardMap, SplitStack
 from jaxpipe.ir.parts import refined_dims, with_parts
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.manual import manual_layouts
+from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
 from jaxpipe.partitioner.relations import Relation, alike, find_relations
 from jaxpipe.partitioner.spread import Closed, Spread, closing
 from jaxpipe.sharding.reshapes import blocked, is_plain_reshape
@@ -114,10 +115,13 @@ def propagate(program: Program, requests: Requests, mesh: Sizes) -> Inferred:
             _span(spread, loop, relations, pipe, batch_axes, fixed)
         for value in stacks:
             spread.add(value, (pipe,), [0])
-        spread.run(whole_mesh, {pipe}, fixed)
+        # A rank's own layers stay on it through any op of the optimizer.
+        updating = outside_loops(program, relations) if stacks else whole_mesh
+        spread.run(updating, {pipe}, fixed)
         for value in requests.split_at_rest:
             spread.add(value, (pipe,), range(value.ndim)[::-1])
         spread.run(whole_mesh, {pipe}, fixed)
+        split_by_layers(spread, program, updating, pipe, fixed)
 
     fsdp, zero, state = requests.fsdp_axes, requests.zero_axes, requests.successors.values()
     if fsdp:

@@ -6,6 +6,7 @@ from functools import partial
 
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, SplitStack
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.sharding.rule import Factor, Factors
 from jaxpipe.sharding.rules import rule_for
@@ -30,7 +31,10 @@ class Relation:
     @property
     def is_cheap(self) -> bool:
         """Whether the op is cheap, so that its results are still its operands in another form."""
-        return self.op is None or bool(self.op.bodies) or not self.op.is_expensive
+        op = self.op
+        if op is None or (op.bodies and not isinstance(op, Partitioned)):
+            return True
+        return not op.is_expensive
 
 
 def alike(source: Value, target: Value, op: Op | None, outer: bool = False) -> Relation:
