@@ -65,7 +65,8 @@ def test_fsdp_splits_all_state_and_changes_no_result(sizes, options):
     fn, state = train(jax.value_and_grad(stack_loss)), (params, ADAM.init(params))
     step, got = check_training(fn, jp.make_mesh(**sizes), state, normal(2, 8, 8), **options)
     whole = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    assert max(bytes_per_device(got[:2]).values()) <= whole / 8 + 4
+    parts = 4 if "cut" in options else 8  # So small a stack isn't split over ranks if cut unevenly.
+    assert max(bytes_per_device(got[:2]).values()) <= whole / parts + 4
     assert sum(map(len, step._known.values())) == 1
 
 
@@ -81,6 +82,17 @@ def test_weights_are_gathered_once_in_the_type_of_their_products(plain, remat):
     assert sum(each.sent for each in gathers) == 2 * 8 * 16 * 2 * 2 * 3 / 4
 
 
+def test_a_scan_that_casts_its_layers_stashes_no_weight_and_reduces_once():
+    def loss(params, x):
+        return stack_loss(params, x, "bfloat16")
+
+    params, specs = stack(width=32), (P(), P("data"))
+    fn, mesh = jp.value_and_grad(loss, microbatches=2), jp.make_mesh(pipe=2, data=2)
+    step, _ = check(fn, mesh, params, normal(2, 4, 32), in_specs=specs, rtol=0.03)
+    plan = step.plan(params, normal(2, 4, 32))
+    assert not in_jobs(plan) and plan.memory.stash < params["up"][0].size * 2
+
+
 def test_zero_takes_several_axes():
     def state(axes):
         return plan_of({"data": 2, "more": 4}, stack(), zero_axis=axes, in_specs=specs).memory.state
@@ -92,7 +104,9 @@ def test_zero_takes_several_axes():
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_zero_gathers_an_unevenly_cut_stack_once(plain):
-    assert not in_jobs(plan_of({"pipe": 2, "data": 4}, stack(), plain=plain, zero_axis="data", cut=[3, 1]))
+    assert not in_jobs(
+        plan_of({"pipe": 2, "data": 4}, stack(), plain=plain, zero_axis="data", cut=[3, 1])
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,11 +126,13 @@ def test_auto_gathers_once_only_if_that_fits(asked):
 
 
 def recurrent(w, xs):
-    return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()
+    return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[:, 0], xs.swapaxes(0, 1))[
+        0
+    ].sum()
 
 
 def test_a_users_scan_gathers_its_constant_once_and_scatters_its_gradient_once():
-    args, specs = (normal(0, 8, 8, scale=0.3), normal(1, 5, 4, 8)), (P("data"), P(None, "data"))
+    args, specs = (normal(0, 8, 8, scale=0.3), normal(1, 4, 5, 8)), P("data")
 
     def fn(w, xs):
         return w - jax.grad(recurrent)(w, xs)

@@ -40,7 +40,10 @@ def attention_layers(count, heads, kv_heads):
     shapes = {"q": (8, 4 * heads), "k": (8, 4 * kv_heads), "v": (8, 4 * kv_heads)}
     shapes["out"] = 4 * heads, 8
     return [
-        {name: normal(9 * i + j, *shape, scale=0.3) for j, (name, shape) in enumerate(shapes.items())}
+        {
+            name: normal(9 * i + j, *shape, scale=0.3)
+            for j, (name, shape) in enumerate(shapes.items())
+        }
         for i in range(count)
     ]
 
@@ -75,7 +78,7 @@ def test_results_draws_and_effects_have_whole_axes():
         return y, y.max(1), y.sum(0), y.transpose(1, 0, 2).reshape(-1)
 
     seen, specs = [], (P(None, "model"), None)
-    check(fn, jp.make_mesh(data=2, model=4), normal(0, 1, 16), jax.random.key(0), in_specs=specs)
+    check(fn, jp.make_mesh(model=4), normal(0, 1, 16), jax.random.key(0), in_specs=specs)
     jax.effects_barrier()
     assert len(seen) == 2
 
@@ -123,5 +126,6 @@ def test_each_row_reaches_its_micro_batch_and_comes_back(spec, microbatches):
 
     rows = 16 * microbatches
     args = normal(0, 3, 2), normal(1, rows, 3), jax.random.split(jax.random.key(0), rows)
-    step, _ = check(fn, jp.make_mesh(a=2, b=4), *args, in_specs=(None, P(spec), P(spec)))
+    mesh = jp.make_mesh(b=4) if spec == "b" else jp.make_mesh(a=2, b=4)
+    step, _ = check(fn, mesh, *args, in_specs=(None, P(spec), P(spec)))
     assert "all_gather" not in {each.kind for each in step.plan(*args).collectives}

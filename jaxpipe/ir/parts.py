@@ -65,7 +65,7 @@ def with_parts(sizes: Sizes, axis: str, first: int) -> Sizes:
     return {new: new.size if isinstance(new, Part) else sizes[new] for new in names}
 
 
-def refined(axes: Iterable[str], sizes: Sizes) -> Axes:
+def refined(axes: Iterable[str | None], sizes: Sizes) -> Axes:
     """Whole `axes`, with each in the parts that `sizes` has of it."""
     return tuple(part for axis in axes for part in sizes if whole_axis(part) == axis)
 

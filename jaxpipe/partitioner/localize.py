@@ -138,9 +138,7 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
         solve,
         rule,
         operands=tuple(scope.operand(value, op.tag) for value in op.inputs),
-        results=tuple(
-            Array(v.shape, v.itemsize, (scope.inferred(v, op.tag).on(None),)) for v in op.outputs
-        ),
+        results=tuple(Array(v.shape, v.itemsize, (_goal(scope, op, v, seen),)) for v in op.outputs),
         mesh=tuple(context.sizes.items()),
         excluded=scope.excluded_axis(op.tag),
         may_defer=may_defer,
@@ -157,6 +155,18 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
     if split and rule.local:
         op = Local.of(op, split, rule.local)
     _add(scope, op, inputs, [layout.on(rank) for layout in results])
+
+
+def _goal(scope: Scope, op: Op, result: Value, seen: Sequence[Layout]) -> Layout:
+    """The layout that `result` should end up in, if the operands of `op` have the layouts `seen`.
+
+    A gradient's terms are reduced after the loop, so widening them doesn't make that dearer.
+    """
+    goal = scope.inferred(result, op.tag).on(None)
+    if op.name == "convert_element_type" and result in scope.context.gradient_terms:
+        summed = seen[0].partial if seen[0].combine == "sum" else ()
+        return goal.with_partial(set(summed).difference(goal.sharded))
+    return goal
 
 
 def _operands(scope: Scope, op: Op, layouts: Sequence[Layout]) -> list[Value]:

@@ -14,7 +14,7 @@ from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, JoinStack, Scan, ShardMap, SplitStack
-from jaxpipe.ir.parts import refined_dims, with_parts
+from jaxpipe.ir.parts import refined, refined_dims, with_parts
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
@@ -90,14 +90,13 @@ def propagate(program: Program, requests: Requests, mesh: Sizes) -> Inferred:
         alike(program.outputs[i], value, None, True) for i, value in requests.successors.items()
     ]
     weights = _weights(program, relations, requests.batch)
-    batch_axes = {a for v in requests.batch for axes in given.get(v, ()) for a in axes}
-    batch_axes.discard(requests.pipe_axis or "")
-    kept_whole = {requests.pipe_axis, *batch_axes, *requests.zero_axes, *requests.fsdp_axes}
+    by_rows = {a for v in requests.batch for axes in given.get(v, ()) for a in axes}
     sizes = mesh
     while True:
         spread = Spread(sizes, weights, relations)
+        batch_axes = set(refined(by_rows - {requests.pipe_axis}, sizes))
         activations = _spread_given(spread, relations, given, pins, requests, batch_axes)
-        wanted = (x for x in _parts_wanted(spread, relations) if x[0] not in kept_whole)
+        wanted = (x for x in _parts_wanted(spread, relations) if x[0] != requests.pipe_axis)
         if (cut := next(wanted, None)) is None:
             break
         sizes = with_parts(sizes, *cut)
@@ -123,7 +122,8 @@ def propagate(program: Program, requests: Requests, mesh: Sizes) -> Inferred:
         spread.run(whole_mesh, {pipe}, fixed)
         split_by_layers(spread, program, updating, pipe, fixed)
 
-    fsdp, zero, state = requests.fsdp_axes, requests.zero_axes, requests.successors.values()
+    fsdp, zero = refined(requests.fsdp_axes, sizes), refined(requests.zero_axes, sizes)
+    state = requests.successors.values()
     if fsdp:
         for value in (v for v in program.inputs if v in model or v in state):
             spread.add(value, fsdp if is_weight(value) else (), _longest_first(value))
@@ -165,13 +165,12 @@ def _spread_given(
 
 
 def _parts_wanted(spread: Spread, relations: Sequence[Relation]) -> Iterator[tuple[str, int]]:
-    """The axes that a reshape stops, though a part would pass, each with the size of that part."""
+    """The axes that a reshape of activations stops, with the size of the part that would pass."""
     for relation in (relation for relation in relations if is_plain_reshape(relation.op)):
         pair = [value for value, _ in (*relation.operands, *relation.results)]
-        for source, target in pair, pair[::-1]:
-            yield from blocked(
-                spread.dims.get(source, ()), source.shape, target.shape, spread.sizes
-            )
+        for source, target in () if pair[0] in spread.weights else (pair, pair[::-1]):
+            dims = spread.dims.get(source, ())
+            yield from blocked(dims, source.shape, target.shape, spread.sizes)
 
 
 def _longest_first(value: Value) -> list[int]:

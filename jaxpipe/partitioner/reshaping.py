@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jaxpipe.ir.layout import Layout, ways
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.parts import whole_axes
+from jaxpipe.ir.parts import are_whole, whole_axes
 from jaxpipe.ir.program import Op
 from jaxpipe.partitioner.scope import Scope
 from jaxpipe.sharding.ops import Local
@@ -49,13 +49,13 @@ def _exchange_rows(scope: Scope, op: Op) -> bool:
         return False
     rows, *rest = scope.context.inferred.layout(stacked).dims[1:]
     held = scope.seen(x, op.tag)
-    if held.dims[0 if cuts else 1] != rows or whole_axes(rows) != rows:
+    if held.dims[0 if cuts else 1] != rows or not are_whole(rows):
         return False
     if stacked.shape[0] % ways(rows, sizes) == 0:
         return False
-    axes = tuple(axis for axis in sizes if axis in rows)
+    axes = whole_axes(axis for axis in sizes if axis in rows)
     layouts = Layout((rows, *rest)), Layout(((), rows, *rest))
-    exchange = ExchangeRows(op.inputs, op.outputs, op.tag, axes=axes, order=rows)
+    exchange = ExchangeRows(op.inputs, op.outputs, op.tag, axes=axes, order=whole_axes(rows))
     _add(scope, exchange, *(layouts if cuts else layouts[::-1]))
     return True
 

@@ -25,7 +25,7 @@ def reshaped(dims: Dims, old: Shape, new: Shape, sizes: Sizes) -> Dims:
 
 
 def blocked(dims: Dims, old: Shape, new: Shape, sizes: Sizes) -> Iterator[tuple[str, int]]:
-    """Each axis of which only a first part fits into a dimension of `new`, with that part's size."""
+    """Each axis of which only a first part fits a dimension of `new`, with that part's size."""
     return (rest for _, rest in _runs(dims, old, new, sizes) if rest and rest[1] > 1)
 
 
