@@ -10,12 +10,12 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from jaxpipe.backend.places import Buffer, Channel, Place, Stash
+from jaxpipe.backend.places import Buffer, Channel, HostStash, Place, Stash, Storage
 from jaxpipe.ir.loop import Task
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.schedules import Job, Table
@@ -23,6 +23,9 @@ from jaxpipe.target.platform import RowShape
 
 _WORTH_FLATTENING = 1.15
 """Values are flattened only if they would take this many times the room in their own shapes."""
+
+NOTHING = -1
+"""In place of a slot in host memory, for values that never go there."""
 
 
 class Lifetime(NamedTuple):
@@ -59,7 +62,7 @@ class SavedValues:
     rank: int | None
     readers: tuple[Task, ...]
     values: tuple[Value, ...]
-    use: Stash | Channel
+    use: Storage
     route: Route | None
 
     def lifetime(self, microbatch: int, ticks: Mapping[Job, int]) -> Lifetime:
@@ -80,6 +83,9 @@ class Allocation:
       inbox_slots: For each micro-batch, the slot of the inbox in which its hand-off waits.
       inboxes: The number of slots in each channel's inbox. The last one receives what arrives
         in a tick in which the sender had nothing to send.
+      host_rows: The length of a slot in each buffer of a stash in host memory.
+      host_slots: For each micro-batch, the slot in host memory in which its values wait.
+      host_stashes: The number of slots in each such stash. The last is spare, as in an inbox.
     """
 
     places: Mapping[SavedValues, Mapping[Value, Place]]
@@ -87,6 +93,9 @@ class Allocation:
     stash_rows: Mapping[tuple[SavedValues, Buffer], Sequence[int]] = field(default_factory=dict)
     inbox_slots: Mapping[SavedValues, Sequence[int]] = field(default_factory=dict)
     inboxes: Mapping[Channel, int] = field(default_factory=dict)
+    host_rows: Mapping[Buffer, int] = field(default_factory=dict)
+    host_slots: Mapping[SavedValues, Sequence[int]] = field(default_factory=dict)
+    host_stashes: Mapping[HostStash, int] = field(default_factory=dict)
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         """The shape of a stash's buffer, or of an inbox's, which has an outbox in each slot."""
@@ -98,8 +107,13 @@ class Allocation:
 
     @cached_property
     def nbytes(self) -> int:
-        """What every device allocates."""
-        return sum(math.prod(self.shape(buffer)) * buffer.dtype.itemsize for buffer in self.rows)
+        """What every device allocates. Of a host stash, it has the outbox and a fetched slot."""
+        own = sum(math.prod(self.shape(buffer)) * buffer.dtype.itemsize for buffer in self.rows)
+        return own + 2 * self.slot_bytes(self.host_rows)
+
+    def slot_bytes(self, buffers: Iterable[Buffer]) -> int:
+        """The size of a slot in some `buffers` of stashes in host memory."""
+        return sum(self.host_rows[buffer] * buffer.row_bytes for buffer in buffers)
 
 
 _Places = Mapping[SavedValues, Mapping[Value, Place]]
@@ -112,40 +126,48 @@ def job_ticks(table: Table) -> dict[Job, int]:
     return {job: t for t, tick in enumerate(ticks) for job in tick if job}
 
 
-def allocate(body: Program, table: Table, flat_row: RowShape | None) -> Allocation:
-    """Gives room to all that the jobs of `body` save. With a `flat_row`, it may flatten them."""
+def allocate(
+    body: Program, table: Table, flat_row: RowShape | None, offloaded: Collection[Value] = ()
+) -> Allocation:
+    """Gives room to all that the jobs of `body` save. With a `flat_row`, it may flatten them.
+
+    Those of the `offloaded` values that stay in their chunk wait in host memory.
+    """
     ticks = job_ticks(table)
-    by_use: dict[Stash | Channel, list[SavedValues]] = defaultdict(list)
+    by_use: dict[Storage, list[SavedValues]] = defaultdict(list)
     lifetimes: dict[SavedValues, list[Lifetime]] = {}
-    for saved in _find_saved(body, table):
+    for saved in _find_saved(body, table, offloaded):
         by_use[saved.use].append(saved)
         lifetimes[saved] = [saved.lifetime(i, ticks) for i in range(table.microbatches)]
 
     parts = []
     for use, all_saved in by_use.items():
-        lay_out = partial(_inbox, use) if isinstance(use, Channel) else _stash
         options = [
-            lay_out({saved: _pack(saved, row) for saved in all_saved}, lifetimes)
+            _lay_out(use, {saved: _pack(saved, row) for saved in all_saved}, lifetimes)
             for row in dict.fromkeys((None, flat_row))
         ]
         shaped, flat = options[0], options[-1]
-        parts.append(flat if shaped.nbytes > _WORTH_FLATTENING * flat.nbytes else shaped)
-    return Allocation(
-        _merged(part.places for part in parts),
-        _merged(part.rows for part in parts),
-        _merged(part.stash_rows for part in parts),
-        _merged(part.inbox_slots for part in parts),
-        _merged(part.inboxes for part in parts),
-    )
+        # A GPU has only a few copies in flight at once, so those to the host must be few and large.
+        flattens = isinstance(use, HostStash) or shaped.nbytes > _WORTH_FLATTENING * flat.nbytes
+        parts.append(flat if flattens else shaped)
+    return Allocation(*(_merged(getattr(x, f.name) for x in parts) for f in fields(Allocation)))
+
+
+def _lay_out(use: Storage, places: _Places, lifetimes: _Lifetimes) -> Allocation:
+    if isinstance(use, Channel):
+        return _inbox(use, places, lifetimes)
+    if isinstance(use, HostStash):
+        return _host_stash(use, places, lifetimes)
+    return _stash(places, lifetimes)
 
 
 def _merged(mappings: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
     return {key: value for mapping in mappings for key, value in mapping.items()}
 
 
-def _find_saved(body: Program, table: Table) -> list[SavedValues]:
+def _find_saved(body: Program, table: Table, offloaded: Collection[Value]) -> list[SavedValues]:
     """A value for the same chunk is stashed. One for another is handed off, even on one rank."""
-    groups: dict[tuple[Task, int | None, Stash | Channel, Route | None], dict[Value, set[Task]]]
+    groups: dict[tuple[Task, int | None, Storage, Route | None], dict[Value, set[Task]]]
     groups = defaultdict(dict)
     for op in body.ops:
         writer = Task.of(op)
@@ -158,7 +180,10 @@ def _find_saved(body: Program, table: Table) -> list[SavedValues]:
                 for task in readers
                 if task.chunk == writer.chunk or (spans and table.is_spanning(task.chunk))
             }
-            if own:
+            if own and value in offloaded and value.size and not (spans or value.is_key):
+                stash = HostStash(writer.kind, tuple(sorted(task.kind for task in own)))
+                groups[writer, rank, stash, None][value] = own
+            elif own:
                 last = max(own, key=lambda task: task.order)
                 groups[writer, rank, Stash(writer.kind, last.kind, spans), None][value] = own
             for task in sorted(readers - own):
@@ -205,7 +230,7 @@ def _pack(saved: SavedValues, flat_row: RowShape | None) -> dict[Value, Place]:
     places = {}
     for value in saved.values:
         buffer, rows = Buffer.holding(value, saved.use, flat_row)
-        if flat_row is None and isinstance(saved.use, Stash):
+        if flat_row is None and not isinstance(saved.use, Channel):
             places[value] = Place(buffer._replace(number=ends[buffer]), 0, rows)
         else:
             places[value] = Place(buffer, ends[buffer], rows)
@@ -218,16 +243,35 @@ def _extent(places: Mapping[Value, Place]) -> dict[Buffer, int]:
     return {place.buffer: place.end for place in places.values()}
 
 
-def _inbox(channel: Channel, places: _Places, lifetimes: _Lifetimes) -> Allocation:
-    """The outbox has room for what any one task sends. A slot of the inbox is as large."""
+def _longest(places: _Places) -> dict[Buffer, int]:
+    """The most rows that any one task's values take in each buffer."""
     rows: dict[Buffer, int] = {}
     for packed in places.values():
         rows |= {buffer: max(n, rows.get(buffer, 0)) for buffer, n in _extent(packed).items()}
+    return rows
+
+
+def _inbox(channel: Channel, places: _Places, lifetimes: _Lifetimes) -> Allocation:
+    """The outbox has room for what any one task sends. A slot of the inbox is as large."""
+    rows = _longest(places)
     slots: dict[SavedValues, Sequence[int]] = {}
     waiting = [saved for saved in places if saved.route is not Route.ONLY_OUTBOX]
     for rank in {saved.rank for saved in waiting}:
         slots |= _assign_slots([saved for saved in waiting if saved.rank == rank], lifetimes)
     return Allocation(places, rows, inbox_slots=slots, inboxes={channel: _count(slots) + 1})
+
+
+def _host_stash(stash: HostStash, places: _Places, lifetimes: _Lifetimes) -> Allocation:
+    """Values get there a tick after they are written, and leave a tick before they are read."""
+    in_host = {
+        saved: [Lifetime(x.written, x.written + 1, x.last_read - 1) for x in lifetimes[saved]]
+        for saved in places
+    }
+    slots: dict[SavedValues, Sequence[int]] = {}
+    for rank in {saved.rank for saved in places}:
+        slots |= _assign_slots([saved for saved in places if saved.rank == rank], in_host)
+    rows, count = _longest(places), _count(slots) + 1
+    return Allocation(places, {}, host_rows=rows, host_slots=slots, host_stashes={stash: count})
 
 
 def _stash(places: _Places, lifetimes: _Lifetimes) -> Allocation:
@@ -271,11 +315,12 @@ def _assign_slots(
     group: Sequence[SavedValues], lifetimes: _Lifetimes
 ) -> dict[SavedValues, Sequence[int]]:
     """A slot for each micro-batch of each member, with as few slots as their lifetimes allow."""
-    slots = [[0] * len(lifetimes[saved]) for saved in group]
+    slots = [[NOTHING] * len(lifetimes[saved]) for saved in group]
     items = [
         (life.stored, life.last_read, member, microbatch)
         for member, saved in enumerate(group)
         for microbatch, life in enumerate(lifetimes[saved])
+        if life.stored <= life.last_read
     ]
     busy: list[tuple[int, int]] = []  # A heap of the last tick that needs each slot, and the slot.
     for start, end, member, microbatch in sorted(items):

@@ -8,9 +8,11 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from jaxpipe.backend.allocation import NOTHING
 from jaxpipe.backend.cpu import ALL_REDUCE_SCOPE
+from jaxpipe.backend.offload import Copies
 from jaxpipe.backend.places import Buffer, Channel, Place
-from jaxpipe.backend.routines import Added, Sent, Stored
+from jaxpipe.backend.routines import Added, Fetched, Sent, Stored
 from jaxpipe.backend.tick_plan import IDLE, JobRow
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.analysis import taint
@@ -42,7 +44,7 @@ def check_guards(device: Program, differ: Sequence[bool], pipe_axis: str) -> Non
 class _Read(NamedTuple):
     """A task reads what `writer` saved for the same micro-batch, in the slot that `column` has.
 
-    Without a column, it reads the outbox of its neighbouring chunk.
+    Without a column, it reads the outbox of its neighbouring chunk, or what was fetched for it.
     """
 
     column: int | None
@@ -79,10 +81,17 @@ def check_buffers(loop: TickLoop) -> None:
             _play_inbox(loop, ticks, buffer.use, reads[buffer], writes[buffer], senders[buffer])
             continue
         # Like layers save many values in the same way, each in a buffer of its own.
-        pattern = tuple(reads[buffer].items()), tuple(writes[buffer].items()), rows
+        pattern: Hashable = tuple(reads[buffer].items()), tuple(writes[buffer].items()), rows
         if pattern not in played:
             played.add(pattern)
             _play_stash(loop, ticks, rows, reads[buffer], writes[buffer])
+    for copies in plan.copies:
+        for buffer in (each for each in plan.allocation.host_rows if each.use == copies.stash):
+            is_copied = buffer in copies.buffers
+            pattern = copies, is_copied, tuple(reads[buffer].items()), frozenset(senders[buffer])
+            if pattern not in played:
+                played.add(pattern)
+                _play_host_stash(loop, ticks, copies, is_copied, reads[buffer], senders[buffer])
 
 
 class _Running(NamedTuple):
@@ -156,7 +165,7 @@ def _accesses(
                 writes[buffer][task] = *writes[buffer].get(task, ()), write
     for routine, task, use in uses:
         for value, source in zip(use.program.inputs, routine.sources, strict=True):
-            if isinstance(source, Stored | Sent):
+            if isinstance(source, Stored | Sent | Fetched):
                 if (writer := writers.get((value, source.place))) is None:
                     raise BrokenProgram(loop, f"reads a value in {task} where no job saves it")
                 known = reads[source.place.buffer]
@@ -164,7 +173,7 @@ def _accesses(
     return defaultdict(dict, reads), defaultdict(dict, writes), senders
 
 
-def _column(where: Stored | Sent) -> int | None:
+def _column(where: Stored | Sent | Fetched) -> int | None:
     return where.column if isinstance(where, Stored) else None
 
 
@@ -195,6 +204,37 @@ def _play_stash(
             first = bisect.bisect_right(slots, start, key=lambda slot: slot[1])
             last = bisect.bisect_left(slots, (end,))
             slots[first:last] = [(start, end, task.on(row.microbatch))]
+
+
+def _play_host_stash(
+    loop: TickLoop,
+    ticks: Sequence[_Tick],
+    copies: Copies,
+    is_copied: bool,
+    reads: _Reads,
+    writers: set[Task],
+) -> None:
+    """Plays the `ticks` on one buffer of a stash in host memory, and checks every read."""
+    period, spare = loop.plan.table.period, loop.plan.allocation.host_stashes[copies.stash] - 1
+    host: dict[tuple[int, int], Job | None] = {}  # By rank and slot.
+    outboxes: dict[int, Job] = {}  # By rank, as are the fetched slots.
+    fetched: dict[int, Job | None] = {}
+    for tick, (_, own, _) in enumerate(ticks):
+        for rank, task, row in own:
+            for _, writer in reads.get(task, ()):
+                _expect(loop, fetched.get(rank), writer, task, row)
+        if is_copied and tick % period == copies.storing_phase(period):
+            for rank, slot in enumerate(copies.stores[tick].tolist()):
+                if slot >= spare:
+                    raise BrokenProgram(loop, f"writes outside a stash in tick {tick}")
+                if slot != NOTHING:
+                    host[rank, slot] = outboxes.get(rank)
+        outboxes = {rank: task.on(row.microbatch) for rank, task, row in own if task in writers}
+        fetched = {
+            rank: outboxes.get(rank) if copies.passes[tick, rank] else host.get((rank, slot))
+            for rank, slot in enumerate(copies.fetches[tick].tolist())
+            if tick % period in copies.fetching_phases(period)
+        }
 
 
 def _play_inbox(

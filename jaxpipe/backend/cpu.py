@@ -12,6 +12,7 @@ from jax import lax
 from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.memories import device_bytes
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.sharding.ops import Reshard
@@ -58,7 +59,7 @@ class _ArithmeticBarrier(Barrier):
     """Makes each result depend on an entry of every operand, in a way that XLA can't undo."""
 
     def run(self, *args: Any) -> Sequence[Any]:
-        plain = [bool(value.size) and not value.is_key for value in self.inputs]
+        plain = [bool(device_bytes(value)) and not value.is_key for value in self.inputs]
         entries = [jnp.ravel(x)[0] != 0 for x, usable in zip(args, plain, strict=True) if usable]
         always = sum(entry.astype("int32") for entry in entries) != -1
         return [

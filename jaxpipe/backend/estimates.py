@@ -3,14 +3,19 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
+from jaxpipe.backend.allocation import NOTHING
 from jaxpipe.backend.groups import LeafGroup
 from jaxpipe.backend.routines import Added, Operand, Routine, Stored
 from jaxpipe.backend.ticks import TickLoop
-from jaxpipe.ir.loop import Loop, Pipeline
-from jaxpipe.ir.program import Program, Value
+from jaxpipe.ir.loop import Loop, Pipeline, Task
+from jaxpipe.ir.memories import HostCopy, host_bytes
+from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.target.buffers import with_buffers
 from jaxpipe.target.memory import Gauge
 from jaxpipe.target.target import Target
+from jaxpipe.target.timer import Timer
 
 
 def job_program(loop: TickLoop, routine: Routine) -> Program:
@@ -36,9 +41,71 @@ def job_program(loop: TickLoop, routine: Routine) -> Program:
 
 def peak_bytes(program: Program, inputs: Sequence[LeafGroup], target: Target) -> int:
     """The most bytes that a device holds at once in the lowered `program`, arguments included."""
-    groups = zip(inputs, program.inputs, strict=True)
-    donated = {value for group, value in groups if group.donated}
-    return Gauge(target.timer.platform, _pipeline_bytes).step(program, donated)
+    return Gauge(target.timer.platform, _pipeline_bytes).step(program, _donated(program, inputs))
+
+
+def peak_host_bytes(program: Program, inputs: Sequence[LeafGroup], target: Target) -> int:
+    """The most bytes that a device has in host memory at once, arguments included."""
+    if not (any(group.in_host for group in inputs) or copied_bytes(program)):
+        return 0
+    gauge = Gauge(target.timer.platform, _pipeline_host_bytes, host_bytes)
+    return gauge.step(program, _donated(program, inputs))
+
+
+def _donated(program: Program, inputs: Sequence[LeafGroup]) -> set[Value]:
+    return {value for group, value in zip(inputs, program.inputs, strict=True) if group.donated}
+
+
+def copied_bytes(program: Program) -> int:
+    """The bytes that the busiest device copies to and from host memory in a run of `program`.
+
+    A `cond` counts its largest branch, and a `while` one step.
+    """
+
+    def count(op: Op) -> int:
+        if isinstance(op, HostCopy):
+            return op.inputs[0].nbytes
+        if not isinstance(op, TickLoop):
+            return op.trips * max(map(copied_bytes, op.bodies), default=0)
+        plan = op.plan
+        by_rank = np.zeros(plan.table.ranks, np.int64)
+        for each in plan.copies:
+            by_rank += each.runs(plan.table.period) * plan.allocation.slot_bytes(each.buffers)
+        for routine in plan.routines:
+            for task in routine.tasks:
+                ranks = slice(None) if (rank := op.rank_of(task.chunk)) is None else rank
+                by_rank[ranks] += op.microbatches * copied_bytes(routine.program)
+        return int(by_rank.max())
+
+    return program.once(copied_bytes, lambda: sum(map(count, program.ops)))
+
+
+def host_stash_bytes(loop: TickLoop) -> int:
+    """What a device allocates for the loop's stashes in host memory."""
+    allocation = loop.plan.allocation
+    return sum(
+        allocation.host_stashes[each.stash] * allocation.slot_bytes(each.buffers)
+        for each in loop.plan.copies
+    )
+
+
+def copy_seconds(loop: TickLoop, task: Task, job: float, timer: Timer) -> float:
+    """How much longer than `job` the tick of a `task` takes, for the loop's copies to the host."""
+    plan, period = loop.plan, loop.plan.table.period
+    phase, beside, alone = task.kind_index % period, 0, 0
+    for each in plan.copies if task.chunk not in loop.spanning else ():
+        nbytes = plan.allocation.slot_bytes(each.buffers)
+        if each.overlaps:
+            beside += nbytes * [each.storing_phase(period), *each.fetching_phases(period)].count(
+                phase
+            )
+        else:
+            alone += nbytes * sum(
+                task in (saved.writer, *saved.readers) and max(slots) != NOTHING
+                for saved, slots in plan.allocation.host_slots.items()
+                if saved.use == each.stash
+            )
+    return max(timer.host_seconds(beside) - job, 0.0) + timer.host_seconds(alone)
 
 
 def accumulator_bytes(loop: Loop, positions: Collection[int]) -> int:
@@ -61,4 +128,13 @@ def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
     )
     outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
     jobs = (gauge.peak(job_program(loop, routine)) for routine in plan.routines)
-    return flattening + outboxes + allocation.nbytes + max(jobs, default=0)
+    # With one phase, a job uses one outbox and one fetched slot while the copies use two more.
+    overlapping = [x for each in plan.copies if each.overlaps for x in each.buffers]
+    in_transit = 2 * allocation.slot_bytes(overlapping) if plan.table.period == 1 else 0
+    return flattening + outboxes + in_transit + allocation.nbytes + max(jobs, default=0)
+
+
+def _pipeline_host_bytes(gauge: Gauge, loop: Pipeline) -> int:
+    assert isinstance(loop, TickLoop)
+    jobs = (gauge.peak(job_program(loop, routine)) for routine in loop.plan.routines)
+    return host_stash_bytes(loop) + max(jobs, default=0)

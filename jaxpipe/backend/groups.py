@@ -5,11 +5,13 @@ leaves of different ranks are passed as one array, end to end along dimension 0.
 leaf in a group holds padding there.
 """
 
+import functools
 from dataclasses import dataclass
 
 import jax
 
 from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.memories import HOST_KIND
 from jaxpipe.ir.program import Value
 from jaxpipe.target.target import Target
 
@@ -25,6 +27,7 @@ class LeafGroup:
       layout: Their layout within their rank.
       like: The type of each of them, as the user sees it.
       donated: Whether they are donated arguments.
+      in_host: Whether they are in host memory.
     """
 
     leaves: tuple[int, ...]
@@ -32,6 +35,7 @@ class LeafGroup:
     layout: Layout
     like: Value
     donated: bool = False
+    in_host: bool = False
 
     def joined_type(self, target: Target) -> jax.ShapeDtypeStruct:
         """The one array that holds the leaves."""
@@ -39,4 +43,16 @@ class LeafGroup:
         if self.ranks and target.pipe_axis:
             shape = (target.ranks * shape[0], *shape[1:])
             layout = Layout(((target.pipe_axis, *layout.dims[0]), *layout.dims[1:]))
-        return jax.ShapeDtypeStruct(shape, self.like.dtype, sharding=target.sharding(layout))
+        sharding = sharding_in(target, layout, self.in_host)
+        return jax.ShapeDtypeStruct(shape, self.like.dtype, sharding=sharding)
+
+
+def sharding_in(target: Target, layout: Layout, in_host: bool) -> jax.NamedSharding:
+    """`target.sharding(layout)`, in host memory or in the devices' own."""
+    sharding = target.sharding(layout)
+    return _in_host(sharding) if in_host else sharding
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_host(sharding: jax.NamedSharding) -> jax.NamedSharding:
+    return sharding.with_memory_kind(HOST_KIND)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.backend.places import Buffer, Channel, read_block, read_row, write_block
-from jaxpipe.backend.routines import Added, Operand, Routine, Sent, Sink, Source, Stored
+from jaxpipe.backend.routines import Added, Fetched, Operand, Routine, Sent, Sink, Source, Stored
 from jaxpipe.backend.tick_plan import JobRow, TickPlan
 from jaxpipe.backend.tpu import SMALLEST_KEPT_APART
 from jaxpipe.ir.evaluate import evaluate, run_op, staging
@@ -22,13 +22,21 @@ State = dict[Hashable, Any]
 """The arrays that the tick loop carries.
 
 A stash, an inbox or accumulators that share a buffer are found under their `Buffer`, an outbox
-under its `Outbox`, and any other accumulator under its position among the loop's results.
+under its `Outbox`, what was fetched from host memory under its `FetchedSlot`, and any other
+accumulator under its position among the loop's results.
 """
 
 
 @dataclass(frozen=True)
 class Outbox:
     """The key of a channel's outbox in the `State`. The buffer itself is the key of the inbox."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class FetchedSlot:
+    """The key of the device's copy of one slot of a buffer that is in host memory."""
 
     buffer: Buffer
 
@@ -128,6 +136,8 @@ class JobRunner:
         place = source.place
         if isinstance(source, Sent):
             return place.load(state[Outbox(place.buffer)], 0, value.shape, platform)
+        if isinstance(source, Fetched):
+            return place.load(state[FetchedSlot(place.buffer)], 0, shape, platform, layer)
         slot = self.row.slot(source.column)
         if isinstance(place.buffer.use, Channel):
             return place.load(read_row(state[place.buffer], slot), 0, value.shape, platform)

@@ -7,6 +7,7 @@ different shapes are *flattened*: each takes as many rows of a fixed shape as it
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -32,6 +33,17 @@ class Stash(NamedTuple):
     spanning: bool = False
 
 
+@dataclass(frozen=True)
+class HostStash:
+    """A stash in host memory, for what a checkpoint's policy offloads. See `offload.py`.
+
+    As in an inbox, each slot has room for all that one job leaves in the outbox.
+    """
+
+    written_by: Kind
+    read_by: tuple[Kind, ...]
+
+
 class Channel(NamedTuple):
     """The way of the hand-offs that go from a rank `r` to the rank `r + shift`, around the ring.
 
@@ -48,6 +60,10 @@ class Channel(NamedTuple):
     shift: int
 
 
+Storage = Stash | HostStash | Channel
+"""Where values wait for a later job."""
+
+
 class Buffer(NamedTuple):
     """An array of rows.
 
@@ -57,14 +73,14 @@ class Buffer(NamedTuple):
       number: Keeps apart buffers that are otherwise equal.
     """
 
-    use: Stash | Channel | None
+    use: Storage | None
     row: RowShape
     dtype: Any
     number: int = 0
 
     @staticmethod
     def holding(
-        value: Value, use: Stash | Channel | None, flat_row: RowShape | None
+        value: Value, use: Storage | None, flat_row: RowShape | None
     ) -> tuple["Buffer", int]:
         """The buffer for `value` and its rows there: flattened, unless `flat_row` is None."""
         if flat_row is None or value.is_key or not value.size:

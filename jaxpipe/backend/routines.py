@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxpipe.backend.allocation import Allocation, Route, SavedValues
-from jaxpipe.backend.places import Channel, Place, Stash
+from jaxpipe.backend.places import Channel, HostStash, Place
 from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.loop import Loop, Result, Task, ops_by_task
 from jaxpipe.ir.ops import Scan
@@ -43,7 +43,14 @@ class Stored:
 
 @dataclass(frozen=True)
 class Sent:
-    """A place in the outbox of a channel."""
+    """A place in the outbox of a channel, or of a stash in host memory."""
+
+    place: Place
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """A place in the slot that was fetched from a stash in host memory, in the last tick."""
 
     place: Place
 
@@ -56,7 +63,7 @@ class Added:
     column: int | None = None
 
 
-Source = Operand | Stored | Sent
+Source = Operand | Stored | Sent | Fetched
 Sink = Stored | Sent | Added
 
 
@@ -146,7 +153,7 @@ def streamed(
         if isinstance(where, Added):
             place, is_sum = accumulators.get(where.position), loop.reductions[where.position].is_sum
             return is_sum and (place is None or place.has_layers(stack))
-        return isinstance(where.place.buffer.use, Stash) and where.place.has_layers(stack)
+        return not isinstance(where.place.buffer.use, Channel) and where.place.has_layers(stack)
 
     return {v: where for v, where in stacks.items() if v.size and has_layers(v, where)}
 
@@ -158,7 +165,9 @@ class _Columns:
         self.allocation = allocation
         self.numbers: dict[tuple[SavedValues, tuple[int, ...]], int] = {}
 
-    def source(self, value: Value, saved: SavedValues) -> Stored | Sent:
+    def source(self, value: Value, saved: SavedValues) -> Stored | Sent | Fetched:
+        if isinstance(saved.use, HostStash):
+            return Fetched(self.allocation.places[saved][value])
         if saved.route is Route.ONLY_OUTBOX:
             return Sent(self.allocation.places[saved][value])
         return self._stored(value, saved)
@@ -166,7 +175,7 @@ class _Columns:
     def sink(self, value: Value, saved: SavedValues) -> Stored | Sent:
         if saved.route is Route.ONLY_INBOX:
             return replace(self._stored(value, saved), rank=saved.rank)
-        if saved.route:
+        if saved.route or isinstance(saved.use, HostStash):
             return Sent(self.allocation.places[saved][value])
         return self._stored(value, saved)
 

@@ -16,6 +16,7 @@ from jaxpipe.backend.places import Buffer, Place
 from jaxpipe.backend.routines import Added, Operand, Routine, Use, streamed
 from jaxpipe.ir.analysis import DisjointSets, program_signature
 from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.memories import HostValue
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Value
 
@@ -80,6 +81,8 @@ def _is_cheap(loop: Loop, group: Sequence[Routine], flattened: _Places) -> bool:
     values = *program.inputs, *program.outputs
     for i, ends in _differing(group).items():
         value = values[i]
+        if isinstance(value, HostValue):  # Only the host could stack such weights.
+            return False
         if isinstance(ends[0], Added):
             if len({end.position in flattened for end in ends}) > 1:
                 return False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxpipe.backend.allocation import Allocation, Route, allocate, job_ticks
+from jaxpipe.backend.offload import Copies, plan_copies
 from jaxpipe.backend.places import Buffer, Channel, Place
 from jaxpipe.backend.routines import (
     Routine,
@@ -79,6 +80,7 @@ class TickPlan:
         gradients have different shapes.
       streamed: For each routine, the stacks that its scans read or write in a buffer or an
         accumulator a layer at a time, so that the job holds no copy of them.
+      copies: Those of each stash in host memory.
     """
 
     table: Table
@@ -92,6 +94,7 @@ class TickPlan:
     weights: Mapping[int, Place]
     accumulators: Mapping[int, Place]
     streamed: Mapping[Routine, Mapping[Value, Source | Sink]]
+    copies: Sequence[Copies]
 
     def carrier(self, hand_off: HandOff) -> HandOff:
         """The one of `departures` whose `ppermute` brings what `hand_off` delivers."""
@@ -110,9 +113,12 @@ def plan_ticks(loop: Pipeline, platform: Platform, saves_memory: bool) -> TickPl
     """
     table = loop.table
     for row in platform.flat_rows:
-        allocation = allocate(loop.body, table, row if saves_memory or row != TPU_TILE else None)
+        flat_row = row if saves_memory or row != TPU_TILE else None
+        allocation = allocate(loop.body, table, flat_row, loop.offloaded)
         flattened = _flatten_accumulators(loop, row) if saves_memory else {}
-        ends = [*allocation.rows.values(), *(place.end for place in flattened.values())]
+        slots = max(allocation.host_stashes.values(), default=0)
+        ends = [*allocation.rows.values(), *(n * slots for n in allocation.host_rows.values())]
+        ends += [place.end for place in flattened.values()]
         if max(ends, default=0) < 2**31:
             break
     routines, weights, accumulators = share(loop, find_routines(loop, allocation), flattened)
@@ -133,6 +139,7 @@ def plan_ticks(loop: Pipeline, platform: Platform, saves_memory: bool) -> TickPl
         weights=weights,
         accumulators=accumulators,
         streamed={each: streamed(loop, each, weights, accumulators) for each in routines},
+        copies=plan_copies(table, allocation, platform),
     )
 
 

@@ -7,7 +7,8 @@ A tick has four steps:
 3. Each rank runs its job.
 4. The other hand-offs, which have travelled beside the job, enter their inboxes.
 
-The jobs of spanning chunks run on all ranks, before step 1 or right after step 3.
+The jobs of spanning chunks run on all ranks, before step 1 or right after step 3. The copies to and
+from host memory run beside step 3.
 
 Every routine has a guard of its own, which carries only the arrays that it writes. One `switch`
 over all state would make XLA copy the stashes. No hand-off is under such a guard.
@@ -16,7 +17,7 @@ over all state would make XLA copy the stashes. No hand-off is under such a guar
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxpipe.backend.copier import Copier, CopyRow, Guard
 from jaxpipe.backend.job import JobRunner, Outbox, State, key_of
 from jaxpipe.backend.places import Buffer, read_row
 from jaxpipe.backend.routines import Routine
@@ -66,6 +68,15 @@ class _Ticks:
     coefficients: Any
     operands: Sequence[Any]
 
+    @property
+    def guard(self) -> Guard:
+        return _by_while if self.plan.platform.guards_with_while else _by_cond
+
+    @cached_property
+    def copiers(self) -> list[Copier]:
+        plan = self.plan
+        return [Copier(x, plan.allocation, plan.table.period, self.guard) for x in plan.copies]
+
     def run(self) -> list[Any]:
         """An iteration of the scan has one tick for each phase of the table's period."""
         plan, period = self.plan, self.plan.table.period
@@ -74,7 +85,7 @@ class _Ticks:
         def by_iteration(table: Any) -> Any:
             return table.reshape(-1, period, *table.shape[1:])
 
-        by_rank = plan.jobs, list(plan.arrivals.values())
+        by_rank = plan.jobs, list(plan.arrivals.values()), [x.tables for x in self.copiers]
         tables = by_rank, list(plan.departures.values()), list(plan.spanning.values())
         start = self.start()
 
@@ -82,8 +93,8 @@ class _Ticks:
             state = dict(zip(start, carried, strict=True)) | {_JOBS_DONE: np.int32(0)}
             for phase in range(period):
                 by_rank, departs, spanning = jax.tree.map(lambda row, i=phase: row[i], rows)
-                job, slots = jax.tree.map(lambda row: read_row(row, rank), by_rank)
-                self.tick(state, phase, job, slots, departs, spanning)
+                job, slots, copies = jax.tree.map(lambda row: read_row(row, rank), by_rank)
+                self.tick(state, phase, job, slots, departs, spanning, copies)
             return [state[key] for key in start], None
 
         end, _ = lax.scan(iteration, list(start.values()), jax.tree.map(by_iteration, tables))
@@ -97,6 +108,8 @@ class _Ticks:
             make = jnp.zeros if is_key(buffer) else lax.empty  # JAX has no uninitialized keys.
             state[buffer] = make(allocation.shape(buffer), buffer.dtype)
         state |= self.empty_outboxes(self.plan.table.period - 1)
+        for copier in self.copiers:
+            state |= copier.start()
         for buffer, rows in self.plan.accumulator_rows.items():
             state[buffer] = jnp.zeros((rows, *buffer.row), buffer.dtype)
         for position, like in enumerate(self.loop.outputs):
@@ -105,8 +118,10 @@ class _Ticks:
         return state
 
     def empty_outboxes(self, phase: int) -> State:
-        allocation = self.plan.allocation
-        return {
+        allocation, outboxes = self.plan.allocation, State()
+        for copier in self.copiers:
+            outboxes |= copier.empty_outbox(phase)
+        return outboxes | {
             Outbox(buffer): jnp.zeros((allocation.rows[buffer], *buffer.row), buffer.dtype)
             for channel in allocation.inboxes
             if channel.phase == phase
@@ -114,14 +129,21 @@ class _Ticks:
         }
 
     def tick(
-        self, state: State, phase: int, job: Any, slots: Any, departs: Any, spanning: Any
+        self,
+        state: State,
+        phase: int,
+        job: Any,
+        slots: Any,
+        departs: Any,
+        spanning: Any,
+        copies: Sequence[CopyRow],
     ) -> None:
         """Runs one tick, and updates `state`.
 
         `job` is this rank's row of the table of jobs. `slots` has the inbox slot of each of the
         plan's arrivals, and `departs` whether any rank has something for each of its departures.
         `spanning` has a row for each spanning task. It is the same on all ranks, so it may guard
-        collectives over the pipe axis.
+        collectives over the pipe axis. `copies` has this rank's row for each stash in host memory.
         """
         plan, period = self.plan, self.plan.table.period
 
@@ -151,13 +173,23 @@ class _Ticks:
 
         deliver(late=False)
         row = JobRow(after_jobs_so_far(job))
+        copying = list(zip(self.copiers, copies, strict=True))
+        fetched = [copier.before_jobs(state, phase, own) for copier, own in copying]
         state |= self.empty_outboxes(phase)
         for position, routine in enumerate(plan.routines):
             task = routine.first_task
             if task.kind_index % period == phase and task not in plan.spanning:
                 self.run_if(row.routine == position, routine, row, state)
         run_spanning(plan.table.after)
+        if any(slot and x.copies.overlaps for x, slot in zip(self.copiers, fetched, strict=True)):
+            # The next store must wait for these fetches, or XLA copies the host's whole buffers.
+            # And the hand-offs must end here too, or XLA starts them only after the jobs.
+            keys = [_JOBS_DONE, *(buffer for each in plan.copies for buffer in each.buffers)]
+            landed: list[dict[Any, Any]] = [*fetched, *arriving.values()]
+            _wait_for_all((state, keys), *((x, list(x)) for x in landed))
         deliver(late=True)
+        for (copier, own), slot in zip(copying, fetched, strict=True):
+            copier.after_jobs(state, phase, own, slot)
 
     def send(self, state: State, hand_off: HandOff, due: Any) -> dict[Buffer, Any]:
         """Sends an outbox, and returns what arrives on this rank for each buffer of the inbox.
@@ -211,8 +243,7 @@ class _Ticks:
             mine[_JOBS_DONE] += 1
             return [mine[key] for key in keys]
 
-        guard = _by_while if self.plan.platform.guards_with_while else _by_cond
-        written = guard(due, run, row.entries, [state[key] for key in keys])
+        written = self.guard(due, run, row.entries, [state[key] for key in keys])
         state.update(zip(keys, written, strict=True))
 
     def accumulated(self, state: State, position: int) -> Any:
@@ -221,6 +252,14 @@ class _Ticks:
             shape = self.loop.outputs[position].shape
             return place.load(state[place.buffer], 0, shape, self.plan.platform)
         return state[position]
+
+
+def _wait_for_all(*parts: tuple[dict[Any, Any], Sequence[Any]]) -> None:
+    """Puts the arrays under some keys of some dicts behind one barrier."""
+    places = [(arrays, key) for arrays, keys in parts for key in keys]
+    behind = lax.optimization_barrier([arrays[key] for arrays, key in places])
+    for (arrays, key), x in zip(places, behind, strict=True):
+        arrays[key] = x
 
 
 def _by_cond(due: Any, run: Callable[..., Any], row: Any, written: list[Any]) -> list[Any]:

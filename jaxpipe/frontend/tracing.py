@@ -1,7 +1,7 @@
 """Tracing a user's step on the types of its arguments."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,8 @@ class Call:
       settings: Stands for those of JAX's settings that change what a function computes.
       debugging: Whether JAX looks for NaNs or infinities. Nothing is donated then, as under
         `jax.jit`, so that the step can be run again to find their source.
+      in_host: The positions of the leaves that are in host memory. Like their layouts, it decides
+        which of the programs for a type of call serves.
     """
 
     tree: Structure
@@ -41,6 +43,7 @@ class Call:
     static: tuple[tuple[int, type, Any], ...]
     settings: Settings
     debugging: bool
+    in_host: frozenset[int] = field(default=frozenset(), compare=False)
 
     @cached_property
     def abstract(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -76,6 +79,8 @@ class Traced:
       result_tree: The structure of the step's result, whose leaves are the program's outputs.
       mesh: The ambient mesh of the trace. Whatever traces parts of the program again needs it too.
       specs: The Explicit axes in each input's type, or nothing if the mesh has none.
+      host_inputs: The positions of the inputs that the program takes in host memory.
+      host_outputs: Those of the outputs that it returns there.
     """
 
     program: Program
@@ -83,6 +88,8 @@ class Traced:
     result_tree: Structure
     mesh: AbstractMesh | None
     specs: Sequence[PartitionSpec]
+    host_inputs: frozenset[int] = frozenset()
+    host_outputs: frozenset[int] = frozenset()
 
 
 def trace_step(

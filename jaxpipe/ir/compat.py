@@ -106,6 +106,12 @@ def checkify_errors() -> Any:
     return binder.f_back.f_locals["enabled_errors"]  # The rule itself deletes its copy.
 
 
+def on_one_device(device: Any, memory_kind: str | None) -> jax.sharding.Sharding:
+    """The sharding of an array that is whole in one of the memories of `device`."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device, memory_kind=memory_kind)
+
+
 def spec_entries(spec: Any) -> Sequence[Any]:
     """The entries of a `PartitionSpec`, also of one with reduced or unreduced axes."""
     return spec.partitions if spec.unreduced or spec.reduced else spec

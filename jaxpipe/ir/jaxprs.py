@@ -18,6 +18,7 @@ from jaxpipe.ir.context import PLAIN, OpContext
 from jaxpipe.ir.dtypes import combines_by_max, stored_dtype
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import TracedLoop
+from jaxpipe.ir.memories import HOST_KIND, change_memory, is_host_type
 from jaxpipe.ir.ops import (
     Barrier,
     Call,
@@ -155,7 +156,7 @@ class _Importer:
         if eqn.primitive is primitives.constraint_p or (
             name in _CONSTRAINTS and not self.keep_layouts
         ):
-            return _constraints(params, args, tag, ops)
+            return _constraints(params, _changes_of_memory(eqn, args, tag, ops), tag, ops)
         if eqn.primitive is primitives.mark_p:
             ops.append(Mark((), (), tag, name=name, primitive=eqn.primitive, params=params))
             return args
@@ -268,11 +269,31 @@ def _mesh_axes(params: Any) -> Axes:
     return tuple(axis for axis in axes if isinstance(axis, str))
 
 
+def _destinations(params: Any) -> Sequence[Any]:
+    """What a constraint or a `device_put` asks for each operand: a sharding, or a memory."""
+    return params.get("devices") or [params.get("sharding", params.get("dst_sharding"))]
+
+
+def _changes_of_memory(eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> list[Value]:
+    """Adds a `change_memory` for each operand that `eqn` moves to the other memory."""
+    results = []
+    each = zip(args, eqn.invars, eqn.outvars, _destinations(eqn.params), strict=True)
+    for value, before, after, destination in each:
+        if (kind := getattr(destination, "memory_kind", None)) not in (None, "device", HOST_KIND):
+            raise JaxpipeError(
+                f"A step can't put an array in {kind} memory. Use {HOST_KIND}.", where=tag.where
+            )
+        if is_host_type(before.aval) != is_host_type(after.aval):
+            ops.append(change_memory(value, is_host_type(after.aval), tag))
+            value = ops[-1].outputs[0]
+        results.append(value)
+    return results
+
+
 def _constraints(params: Any, args: list[Value], tag: Tag, ops: list[Op]) -> list[Value]:
     """Every way of asking for a layout becomes a `Constraint` on each operand."""
-    shardings = params.get("devices") or [params.get("sharding", params.get("dst_sharding"))]
     results = []
-    for value, sharding in zip(args, shardings, strict=True):
+    for value, sharding in zip(args, _destinations(params), strict=True):
         spec = getattr(sharding, "spec", params.get("spec"))
         if spec is not None and (value.ndim or len(compat.spec_entries(spec))):
             # Whether a sum has been reduced yet is no part of its value, and is jaxpipe's to

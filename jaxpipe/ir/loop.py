@@ -229,6 +229,12 @@ class Pipeline(Loop):
 
     Attributes:
       table: Which job each rank runs in each tick.
+      offloaded: The values of the body that wait in host memory, if a later job of their chunk
+        reads them. The lower pass finds them.
     """
 
     table: Table
+    offloaded: frozenset[Value] = frozenset()
+
+    def shown(self) -> Mapping[str, Any]:
+        return {name: x for name, x in super().shown().items() if name != "offloaded"}

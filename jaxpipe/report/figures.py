@@ -59,6 +59,23 @@ class Memory:
 
 
 @dataclass(frozen=True)
+class Host:
+    """What every device has in its host's memory. None of it is counted in `Memory`.
+
+    Attributes:
+      arguments: Those that the step takes in host memory.
+      stash: The offloaded activations that wait for a later job of a pipeline.
+      total: An estimate of the peak, with what is offloaded outside a pipeline's stash.
+      copied: The bytes that cross the link to the host in a step, both ways together.
+    """
+
+    arguments: int
+    stash: int
+    total: int
+    copied: int
+
+
+@dataclass(frozen=True)
 class Loop:
     """A micro-batch loop, simulated in lock step on estimated costs.
 
@@ -168,3 +185,4 @@ class Figures:
     time: Mapping[str, float] | None
     avoidable: tuple[Avoidable, ...]
     assumptions: tuple[Assumption, ...]
+    host: Host

@@ -6,11 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpipe.backend.allocation import Route, job_ticks
-from jaxpipe.backend.estimates import accumulator_bytes
+from jaxpipe.backend.estimates import (
+    accumulator_bytes,
+    copied_bytes,
+    host_stash_bytes,
+    peak_host_bytes,
+)
+from jaxpipe.backend.places import HostStash
 from jaxpipe.backend.tick_plan import TickPlan
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.memories import host_bytes
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.report.figures import Host
 
 
 class Footprint(NamedTuple):
@@ -21,13 +29,14 @@ class Footprint(NamedTuple):
 
 
 def state(compilation: Compilation, weights: Collection[int]) -> Footprint:
-    """The arguments that hold `weights`, are fed back, or live on ranks."""
+    """The arguments that hold `weights`, are fed back, or live on ranks, on the device."""
     ranks = [layout.rank for layout in compilation.input_layouts]
     leaves = {*weights, *compilation.successors.values()}
     leaves.update(i for i, rank in enumerate(ranks) if rank is not None)
     arguments = [leaf.argument for leaf in compilation.traced.leaves]
     holders = {arguments[i] for i in leaves}
     leaves = {i for i, argument in enumerate(arguments) if argument in holders}
+    leaves -= compilation.traced.host_inputs
     sizes = [value.nbytes for value in compilation.history["partition"].inputs]
     needed = [
         sum(sizes[i] for i in leaves if ranks[i] in (None, rank))
@@ -59,8 +68,18 @@ def stash(compilation: Compilation) -> Footprint:
     return Footprint(needed.tolist(), allocated)
 
 
+def host(compilation: Compilation) -> Host:
+    program = compilation.program
+    return Host(
+        arguments=sum(map(host_bytes, program.inputs)),
+        stash=max(map(host_stash_bytes, program.find(TickLoop)), default=0),
+        total=peak_host_bytes(program, compilation.input_groups, compilation.target),
+        copied=copied_bytes(program),
+    )
+
+
 def _most_waiting(plan: TickPlan) -> np.ndarray:
-    """For each rank, the most bytes that wait for a job in any tick."""
+    """For each rank, the most bytes that wait for a job on the device in any tick."""
     table, ticks = plan.table, job_ticks(plan.table)
     changes = np.zeros((len(table.ticks) + 1, table.ranks), np.int64)
     for saved in plan.allocation.places:
@@ -68,6 +87,11 @@ def _most_waiting(plan: TickPlan) -> np.ndarray:
         ranks = slice(None) if saved.rank is None else saved.rank
         for microbatch in range(table.microbatches) if saved.route is not Route.ONLY_OUTBOX else ():
             life = saved.lifetime(microbatch, ticks)
-            changes[life.stored, ranks] += nbytes
-            changes[life.last_read + 1, ranks] -= nbytes
+            spells = [(life.stored, life.last_read)]
+            if isinstance(saved.use, HostStash) and life.last_read > life.written + 2:
+                reads = (ticks[task.on(microbatch)] for task in saved.readers)
+                spells = [(life.written, life.written + 1), *((t - 1, t) for t in reads)]
+            for first, last in spells:
+                changes[first, ranks] += nbytes
+                changes[last + 1, ranks] -= nbytes
     return changes.cumsum(0).max(0)

@@ -11,6 +11,7 @@ from jaxpipe.backend.estimates import peak_bytes
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import under_mesh
 from jaxpipe.ir.loop import Pipeline
+from jaxpipe.ir.memories import device_bytes
 from jaxpipe.ir.printing import format_program
 from jaxpipe.ir.program import Program
 from jaxpipe.passes.compilation import Compilation
@@ -43,15 +44,18 @@ class Plan(Figures):
       hardware: What the step is timed for. If it is None, so are the next four.
       seconds: One step's estimated time.
       time: Those seconds by cause: "compute", "recomputation", "idle", "optimizer", and the wait
-        for the collectives over each axis, such as "collectives over model".
+        for the collectives over each axis, such as "collectives over model". A step that
+        offloads also has "copies to and from the host".
       mfu: The operations in the undecorated step's products, without recomputation, as a share of
         what the devices could do at their peak in that time.
-      fits: Whether the estimated peak, `memory.total`, fits in the hardware's memory.
+      fits: Whether the estimated peak, `memory.total`, fits in the hardware's memory, and
+        `host.total` in its host's.
       avoidable: What takes over 5% of the step and could be avoided. The report marks it with "!".
       assumptions: The ops whose time their shapes don't tell, and what each counts as.
       loops: Each micro-batch loop's schedule, with its simulated idle time.
       ranks: Each rank's chunks and weights, its cost, and the bytes that it needs.
       memory: The bytes that every device allocates, and an estimate of their peak.
+      host: The bytes that every device has in host memory, and copies to and from there.
       collectives: Each collective of the emitted program, with how often it runs and what it sends.
       sent: The bytes that a device of the busiest rank sends in a step, by axes, such as "data".
       moved: The weights that travel between ranks in every step.
@@ -150,7 +154,8 @@ def make_plan(compilation: Compilation) -> Plan:
         Rank(tuple(own), sum(chunk.cost for chunk in own), *needed)
         for own, *needed in zip(chunks, state.needed, gradients.needed, stash.needed, strict=True)
     )
-    arguments = sum(value.nbytes for value in program.inputs)
+    arguments = sum(map(device_bytes, program.inputs))
+    host = footprint.host(compilation)
     peak = peak_bytes(program, compilation.input_groups, target)
     spare = hardware.memory - peak if hardware else None
     return Plan(
@@ -167,10 +172,13 @@ def make_plan(compilation: Compilation) -> Plan:
         hardware=hardware,
         seconds=timed.seconds if hardware else None,
         mfu=_utilization(compilation, hardware, timed.seconds) if hardware else None,
-        fits=bool(peak <= hardware.memory) if hardware else None,
+        fits=bool(peak <= hardware.memory and host.total <= hardware.host_memory)
+        if hardware
+        else None,
         time=timed.causes() if hardware else None,
         avoidable=Adviser(compilation, timed, transfers, paths, spare).advise(),
         assumptions=find_assumptions(compilation.traced.program),
+        host=host,
         _passes=compilation.history,
         _bars=find_bars(timed, target.ranks, only_jobs=not hardware),
     )

@@ -39,6 +39,7 @@ def sections(plan: Figures) -> list[Section]:
         *_avoidable(plan),
         *_loops(plan),
         _memory(plan),
+        *_host(plan),
         _model(plan),
         _collectives(plan),
         _gathered(plan),
@@ -66,8 +67,10 @@ def _heading(plan: Figures) -> Section:
         note = (
             f"Estimated for {plan.hardware.name}: {duration(plan.seconds)} a step, {plan.mfu:.1%} "
             f"utilization (MFU). {verdict}: {size(plan.memory.total)} of "
-            f"{size(plan.hardware.memory)}."
+            f"{size(plan.hardware.memory)}"
         )
+        host = f", and {size(plan.host.total)} of {size(plan.hardware.host_memory)} on the host"
+        note += f"{host}." if plan.host.total else "."
     return Section(f"{title}: {mesh}" if mesh else title, note=note)
 
 
@@ -121,6 +124,17 @@ def _memory(plan: Figures) -> Section:
         f"Estimated peak: {size(memory.total)} a device, of which {size(memory.arguments)} "
         "are arguments.",
     )
+
+
+def _host(plan: Figures) -> Iterator[Section]:
+    host = plan.host
+    if host.total or host.copied:
+        note = (
+            f"Estimated peak: {size(host.total)} a device, of which {size(host.arguments)} are "
+            f"arguments and {size(host.stash)} the stash. A device copies {size(host.copied)} to "
+            "and from there in a step."
+        )
+        yield Section("Host memory", note=note)
 
 
 def _model(plan: Figures) -> Section:

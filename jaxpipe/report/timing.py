@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxpipe.backend.estimates import job_program
+from jaxpipe.backend.estimates import copy_seconds, job_program
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop, Task
+from jaxpipe.ir.memories import HostCopy
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.schedules import Costs, Timeline, simulate
@@ -17,6 +18,8 @@ from jaxpipe.sharding.ops import Guarded
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.target import Target
 from jaxpipe.target.timer import Charge, total
+
+HOST_COPIES = "copies to and from the host"
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ def by_cause(charges: Iterable[Charge], usual: str) -> dict[str, float]:
     found: dict[str, float] = defaultdict(float)
     for charge in charges:
         kernel = "recomputation" if charge.recomputed else usual
+        kernel = HOST_COPIES if isinstance(charge.op, HostCopy) else kernel
         found[collectives_over(charge.axes) if charge.axes else kernel] += charge.seconds
     return found
 
@@ -130,6 +134,9 @@ def _time_loop(loop: Loop, target: Target) -> TimedLoop:
 
     for routine in loop.plan.routines:
         tasks |= dict.fromkeys(routine.tasks, timer.charges(job_program(loop, routine)))
+    for task, charges in tasks.items():
+        if seconds := copy_seconds(loop, task, total(charges), timer):
+            tasks[task] = [*charges, Charge(HostCopy((), (), loop.tag, to_host=True), seconds)]
     chunks = range(len(loop.placement))
     forward, backward, weight = (
         tuple(total(tasks[Task(kind, chunk)]) for chunk in chunks) for kind in KINDS

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 
 from jaxpipe.backend.emit import emit
-from jaxpipe.backend.groups import LeafGroup
+from jaxpipe.backend.groups import LeafGroup, sharding_in
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import under_mesh
+from jaxpipe.frontend.tracing import Call
 from jaxpipe.ir.layout import Layout
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.runtime import agreement, caching, hosts, shards, transfer
@@ -27,7 +28,13 @@ class Executable:
     @cached_property
     def shardings(self) -> list[jax.NamedSharding]:
         """Where the step wants each leaf of its arguments."""
-        return list(map(self.compilation.target.sharding, self.compilation.input_layouts))
+        target, in_host = self.compilation.target, self.compilation.traced.host_inputs
+        layouts = enumerate(self.compilation.input_layouts)
+        return [sharding_in(target, layout, i in in_host) for i, layout in layouts]
+
+    def takes_memories(self, call: Call) -> bool:
+        """Whether each leaf of `call` is in the memory that it was in at first, or is wanted in."""
+        return self.compilation.call.in_host <= call.in_host <= self.compilation.traced.host_inputs
 
     @cached_property
     def traced(self) -> jax.stages.Traced:

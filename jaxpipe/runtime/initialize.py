@@ -9,11 +9,20 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
+from jaxpipe.ir import compat
 from jaxpipe.ir.evaluate import evaluate
+from jaxpipe.ir.memories import HOST_KIND, in_host
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.runtime import caching, transfer
+
+
+def result_types(program: Program) -> list[jax.ShapeDtypeStruct]:
+    """The types of the results of `program`. Only a sharding can say that one is in host memory."""
+    found = in_host(program)
+    host = compat.on_one_device(jax.local_devices()[0], HOST_KIND) if found else None
+    return [v.struct.update(sharding=host) if v in found else v.struct for v in program.outputs]
 
 
 def initialize(program: Program, shardings: Sequence[NamedSharding]) -> list[jax.Array]:

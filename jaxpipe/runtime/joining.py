@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jaxpipe.backend.groups import LeafGroup
+from jaxpipe.backend.groups import LeafGroup, sharding_in
 from jaxpipe.runtime import shards
 from jaxpipe.target.target import Target
 from jaxpipe.trees import is_key
@@ -37,16 +37,19 @@ class Joiner:
         # Shards are in the order of a mesh's local devices, for the whole mesh as for a rank's.
         self._devices = _local_devices(self._sharding)
         position = {device: i for i, device in enumerate(self._devices)}
-        shardings = [target.sharding(group.layout.on(rank)) for rank in group.ranks]
+        shardings = [
+            sharding_in(target, group.layout.on(rank), group.in_host) for rank in group.ranks
+        ]
         self._ranks = [(s, [position[d] for d in _local_devices(s)]) for s in shardings]
 
     def join(self, leaves: Sequence[jax.Array], padding: Callable[..., jax.Array]) -> jax.Array:
-        """One array of `leaves`. `padding(shape, dtype, device)` fills in for the other ranks."""
+        """One array of `leaves`. `padding` fills in for the other ranks, as `shards.padding`."""
         if (last := self._last) and all(map(operator.is_, leaves, map(operator.call, last[0]))):
             return last[1]
         held = {k: v for leaf in leaves for k, v in shards.by_device(shards.raw(leaf)).items()}
         shape, dtype = self._sharding.shard_shape(self._joined.shape), self._joined.dtype
-        parts = [held[d] if d in held else padding(shape, dtype, d) for d in self._devices]
+        kind = self._sharding.memory_kind
+        parts = [held[d] if d in held else padding(shape, dtype, d, kind) for d in self._devices]
         joined = shards.assemble(self._joined, self._sharding, parts)
         joined = shards.typed(joined, self._like) if is_key(self._like) else joined
         self.remember(leaves, joined)

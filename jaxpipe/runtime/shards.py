@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
+from jaxpipe.ir import compat
 from jaxpipe.runtime import caching
 from jaxpipe.trees import is_key
 
@@ -56,6 +57,7 @@ def assemble(like: Any, sharding: Sharding, parts: Sequence[jax.Array]) -> jax.A
     return jax.make_array_from_single_device_arrays(like.shape, sharding, parts, dtype=dtype)
 
 
-def padding(shape: tuple[int, ...], dtype: Any, device: Any) -> jax.Array:
-    """What stands in for a shard on a device that has none."""
-    return jax.device_put(np.zeros(shape, dtype), device, may_alias=False)
+def padding(shape: tuple[int, ...], dtype: Any, device: Any, kind: str | None = None) -> jax.Array:
+    """What stands in for a shard on a device that has none, in the memory of that `kind`."""
+    sharding = compat.on_one_device(device, kind)
+    return jax.device_put(np.zeros(shape, dtype), sharding, may_alias=False)

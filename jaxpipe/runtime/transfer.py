@@ -13,7 +13,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Layout, spec_axes, ways
+from jaxpipe.ir.memories import HOST_KIND
 from jaxpipe.runtime import caching, hosts, routes, shards
 from jaxpipe.trees import Structure, is_key, named_leaves
 
@@ -78,6 +80,11 @@ def put(leaves: Sequence[Any], shardings: Sequence[Sharding]) -> list[Any]:
             placed[i] = leaf.update(sharding=sharding)
         elif not has(leaf, sharding):
             real.append(i)
+    # One leaf at a time, so that the devices never hold more of what is offloaded.
+    offloaded = {i for i in real if _is_offloaded(leaves[i]) or _is_in_host(shardings[i])}
+    for i in sorted(offloaded):
+        placed[i] = _put_through_devices(leaves[i], shardings[i])
+    real = [i for i in real if i not in offloaded]
     arrays, targets = [leaves[i] for i in real], [shardings[i] for i in real]
     sources = [array.sharding for array in arrays if is_placed(array)]
     with jax.set_mesh(None), caching.only_if_safe([*sources, *targets]):
@@ -125,7 +132,10 @@ def refuse_unreadable(named: Sequence[tuple[str, Any]]) -> None:
 
 
 def spread(leaf: Any, mesh: Mesh) -> Sharding:
-    """A sharding over all of `mesh` that keeps what splits `leaf` now, and splits it further."""
+    """A sharding over all of `mesh` that keeps the splits and the memory of `leaf`.
+
+    It splits the leaf further where it can.
+    """
     shape, dims = np.shape(leaf), list[Axes]([()] * np.ndim(leaf))
     own = getattr(leaf, "sharding", None)
     if isinstance(own, NamedSharding):
@@ -139,7 +149,16 @@ def spread(leaf: Any, mesh: Mesh) -> Sharding:
         fits = [dim for dim, n in enumerate(room) if n and n % size == 0]
         if fits and size > 1 and axis not in Layout(tuple(dims)).sharded:
             dims[max(fits, key=room.__getitem__)] += (axis,)
-    return NamedSharding(mesh, Layout(tuple(dims)).spec)
+    kind = HOST_KIND if _is_in_host(own) else None
+    return NamedSharding(mesh, Layout(tuple(dims)).spec, memory_kind=kind)
+
+
+def _is_offloaded(leaf: Any) -> bool:
+    return is_placed(leaf) and _is_in_host(leaf.sharding)
+
+
+def _is_in_host(sharding: Sharding | None) -> bool:
+    return sharding is not None and sharding.memory_kind == HOST_KIND
 
 
 def _target(name: str, leaf: Any, asked: Any) -> Sharding:
@@ -190,6 +209,26 @@ def _put_across_hosts(leaf: Any, target: Sharding) -> jax.Array:
     return shards.typed(moved, like)
 
 
+def _put_through_devices(leaf: Any, target: Sharding) -> jax.Array:
+    """`put` for a leaf that is in host memory, or is to be. Only devices talk to each other."""
+    on_devices = _in_memory(leaf, "device") if _is_offloaded(leaf) else leaf
+    [moved] = put([on_devices], [target.with_memory_kind("device")])
+    return jax.block_until_ready(_in_memory(moved, HOST_KIND)) if _is_in_host(target) else moved
+
+
+def _in_memory(leaf: jax.Array, kind: str) -> jax.Array:
+    """`leaf`, with each of this process's shards in the memory `kind` of its device."""
+    data = shards.raw(leaf)
+    held: dict[Any, Any] = shards.by_device(data)
+    if kind != HOST_KIND:  # A CPU can't `device_put` what a program has returned in host memory.
+        held = {device: np.asarray(part) for device, part in held.items()}
+    with jax.set_mesh(None):
+        places = [compat.on_one_device(device, kind) for device in held]
+        parts = jax.device_put(list(held.values()), places, may_alias=False)
+    moved = shards.assemble(data, data.sharding.with_memory_kind(kind), parts)
+    return shards.typed(moved, jax.typeof(leaf))
+
+
 def _upload(value: Any, target: Sharding) -> jax.Array:
     """Puts a host value on `target`. `device_put` would send it to every host to compare it."""
     dtype = jax.typeof(value).dtype
@@ -208,7 +247,8 @@ def _fetch(leaf: Any) -> Any:
         return shards.typed(jnp.asarray(_fetch(shards.raw(leaf))), leaf)
     if is_placed(leaf) and jax.process_count() > 1:
         if not (hosts.spans_all(leaf.sharding) and leaf.is_fully_replicated):
-            leaf = _put_across_hosts(leaf, _on_each_host())
+            on_devices = _in_memory(leaf, "device") if _is_offloaded(leaf) else leaf
+            leaf = _put_across_hosts(on_devices, _on_each_host())
         leaf = leaf.addressable_data(0)
     return np.array(leaf)
 

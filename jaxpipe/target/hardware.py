@@ -60,6 +60,8 @@ class Hardware:
       kernel_latency: The seconds that any kernel takes, however little it does.
       link_latency: The seconds of each of the log2(n) rounds of a collective within a node.
       network_latency: Likewise between nodes.
+      host_memory: The chip's share of its host's memory, for what a step offloads.
+      host_bandwidth: The bytes in a second that a copy to or from host memory reaches.
     """
 
     name: str
@@ -84,6 +86,8 @@ class Hardware:
     kernel_latency: float = 0.0
     link_latency: float = 0.0
     network_latency: float = 0.0
+    host_memory: float = 250e9
+    host_bandwidth: float = 25e9
 
     def __post_init__(self) -> None:
         for name, figure in vars(self).items():
@@ -176,7 +180,7 @@ def _complaint(name: str, figure: Any) -> str:
         holds, wanted = number > 0, "a positive factor"
     elif name.endswith("latency"):
         holds, wanted = 0 <= number < 1, "seconds, from 0 to below 1, such as 5e-6"
-    elif name == "memory":
+    elif name.endswith("memory"):
         holds, wanted = number >= 1e3, "bytes, such as 80e9 for 80 GB"
     else:
         holds, wanted = number >= 1e6, "bytes or operations in a second, such as 450e9 for 450 GB/s"
@@ -230,14 +234,15 @@ _PEAKS = {
 
 _OTHER_FIGURES: dict[str, dict[str, Any]] = {
     "a100": _GPU | {"vector_flops": 19.5e12},
-    "h100": _GPU | {"vector_flops": 67e12, "float8_speed": 2.0},
-    "h200": _GPU | {"vector_flops": 67e12, "float8_speed": 2.0},
-    "b200": _GPU | {"vector_flops": 75e12, "float8_speed": 2.0},
+    "h100": _GPU | {"vector_flops": 67e12, "float8_speed": 2.0, "host_bandwidth": 50e9},
+    "h200": _GPU | {"vector_flops": 67e12, "float8_speed": 2.0, "host_bandwidth": 50e9},
+    "b200": _GPU | {"vector_flops": 75e12, "float8_speed": 2.0, "host_bandwidth": 50e9},
     "v4": _TPU | {"vector_flops": 4e12, "node_size": 4096, "torus_dims": 3},
     "v5e": _TPU | {"vector_flops": 6e12, "node_size": 256, "torus_dims": 2},
     "v5p": _TPU | {"vector_flops": 14e12, "node_size": 8960, "torus_dims": 3},
     "v6e": _TPU | {"vector_flops": 7e12, "node_size": 256, "torus_dims": 2, "tile": 256},
 }
+"""The host's figures vary with the server. These assume PCIe 4, and PCIe 5 from the H100 on."""
 
 _NAMED = {
     name: Hardware(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from jaxpipe.ir.loop import Loop, Pipeline
+from jaxpipe.ir.memories import device_bytes
 from jaxpipe.ir.ops import Constant, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
@@ -20,17 +21,19 @@ class Gauge:
 
     Attributes:
       pipeline_bytes: What a pipeline needs beside its operands and results, by the back end.
+      size: The bytes that a value takes in the memory that is gauged: the device's, or the host's.
     """
 
     platform: Platform
     pipeline_bytes: Callable[["Gauge", Pipeline], int]
+    size: Callable[[Value], int] = device_bytes
 
     def step(self, program: Program, donated: Collection[Value]) -> int:
         """The most bytes that a device holds at once in a step, arguments included."""
-        kept = sum(value.nbytes for value in program.inputs if value not in donated)
+        kept = sum(self.size(value) for value in program.inputs if value not in donated)
         if self.platform.lends_results:
             return kept + self.peak(program, donated)
-        given, results = (sum(v.nbytes for v in each) for each in (donated, program.outputs))
+        given, results = (sum(map(self.size, each)) for each in (donated, program.outputs))
         return kept + max(given, results) + self.peak(program, counts_outputs=False)
 
     def peak(
@@ -66,13 +69,14 @@ class Gauge:
 
         changes = [0] * (len(ops) + 2)
         for value, time in born.items():
-            changes[time] += value.nbytes
-            changes[last[value] + 1] -= value.nbytes
+            changes[time] += self.size(value)
+            changes[last[value] + 1] -= self.size(value)
         scratch = list(map(self._scratch, ops))
         for time, op in enumerate(ops):
             if op.has(Trait.IN_PLACE):
                 dying = {b for value in op.inputs for b in buffers[value] if last[b] == time}
-                scratch[time] -= _reused(dying, (value for value in op.outputs if value in born))
+                made = (value for value in op.outputs if value in born)
+                scratch[time] -= _reused(dying, made, self.size)
         return max(map(sum, zip(accumulate(changes), [*scratch, 0, 0], strict=True)))
 
     def _scratch(self, op: Op) -> int:
@@ -81,6 +85,8 @@ class Gauge:
             return self.pipeline_bytes(self, op)
         if isinstance(op, Scan | Loop):
             return self.peak(one_step(op))
+        if not (op.bodies or any(map(self.size, op.outputs))):
+            return 0
         if op.name == "select_and_scatter_add":  # Max pooling's gradient: an index for each axis.
             return 4 * op.outputs[0].ndim * op.outputs[0].size
         if op.name == "conv_general_dilated":
@@ -99,9 +105,9 @@ def _earliest_first(ops: Sequence[Op], fused: Collection[Value]) -> list[Op]:
     return sorted(ops, key=turns.__getitem__)
 
 
-def _reused(dying: Iterable[Value], results: Iterable[Value]) -> int:
+def _reused(dying: Iterable[Value], results: Iterable[Value], size: Callable[[Value], int]) -> int:
     """The bytes of those `results` that can take the place of a dying operand."""
-    spare, made = (Counter((v.type, v.nbytes) for v in values) for values in (dying, results))
+    spare, made = (Counter((v.type, size(v)) for v in values) for values in (dying, results))
     return sum(nbytes for _, nbytes in (spare & made).elements())
 
 

@@ -1,7 +1,8 @@
 """How long one device takes over a program: the model of time behind every choice and every plan.
 
 A kernel takes as long as its arithmetic or its traffic to memory, whichever is longer, and a
-latency. A collective can hide in part behind kernels that don't depend on it.
+latency. A collective, or a copy to or from host memory, can hide in part behind kernels that don't
+depend on it.
 """
 
 import heapq
@@ -15,6 +16,7 @@ from jax import lax
 
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.memories import HostCopy
 from jaxpipe.ir.ops import Collective, Cond, Constant, Scan
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.target.buffers import one_step
@@ -67,6 +69,9 @@ class Timer:
     def memory_seconds(self, nbytes: float) -> float:
         return nbytes / (self.hardware.memory_bandwidth * self.hardware.sustained_memory)
 
+    def host_seconds(self, nbytes: float) -> float:
+        return nbytes / self.hardware.host_bandwidth
+
     def seconds(self, program: Program) -> float:
         return total(self.charges(program))
 
@@ -95,6 +100,8 @@ class Timer:
         recomputed = op.tag.rematerialized
         if isinstance(op, Constant | Loop) or is_alias(op):
             return []
+        if isinstance(op, HostCopy):
+            return [Charge(op, self.host_seconds(op.inputs[0].nbytes))]
         if isinstance(op, Collective) and _sends(op):
             axes, nbytes = self.links.named(op.axes), sum(value.nbytes for value in op.inputs)
             seconds = self.links.seconds(op.name, axes, nbytes, self.links.devices(op))
@@ -145,7 +152,7 @@ class Timer:
 
 
 def _sends(op: Op) -> bool:
-    return isinstance(op, Collective) and op.name in SENT
+    return isinstance(op, HostCopy) or (isinstance(op, Collective) and op.name in SENT)
 
 
 def _waits(

@@ -12,6 +12,7 @@ from jax import ad_checkpoint
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.loop import Loop, PlainLoop, Result
+from jaxpipe.ir.memories import HOST_KIND, change_memory
 from jaxpipe.ir.ops import Barrier, Constant, Scan
 from jaxpipe.ir.program import Op, Program, Role, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite, substitute
@@ -84,7 +85,10 @@ def _recomputing(
 
 
 def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
-    """`ops`, with what a policy saves among their results, and the ops that give all the others."""
+    """`ops`, with what a policy saves among their results, and the ops that give all the others.
+
+    What the policy offloads is put in host memory by the first, and fetched by the second.
+    """
     first: list[Op] = []
     again: list[Op] = []
     for op in ops:
@@ -95,9 +99,15 @@ def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
             stacks = tuple(value.stacked(op.length) for value in saved)
             first.append(op.with_bodies(saving, outputs=op.outputs + stacks))
             again.append(op.with_bodies(repeating, inputs=op.inputs + stacks))
+        elif isinstance(verdict := _verdict(op, remat), ad_checkpoint.Offloadable):
+            offloads = [change_memory(value, True, op.tag) for value in op.outputs]
+            first += [op, *offloads]
+            for each in offloads:
+                fetch = change_memory(each.outputs[0], False, op.tag)
+                again.append(fetch.rewired(fetch.inputs, each.inputs, op.tag))
         else:
             first.append(op)
-            again += [] if isinstance(op, Result) or _is_saved(op, remat) else [op]
+            again += [] if isinstance(op, Result) or verdict else [op]
     return first, again
 
 
@@ -115,15 +125,17 @@ def _split(scan: Scan, remat: Remat) -> tuple[Program, Program, list[Value]]:
     return saving, builder.program(inputs, outputs), saved
 
 
-def _is_saved(op: Op, remat: Remat) -> bool:
+def _verdict(op: Op, remat: Remat) -> bool | ad_checkpoint.Offloadable:
+    """Whether `remat` saves the results of `op`, or that it offloads them."""
     if not callable(remat) or op.primitive is None or isinstance(op, Constant):
         return False
     types = [jax.core.ShapedArray(*value.type, value.weak) for value in op.inputs]
     answer: Any = remat(op.primitive, *types, **op.params)
-    if isinstance(answer, ad_checkpoint.Offloadable):
+    if not isinstance(answer, ad_checkpoint.Offloadable):
+        return answer is not ad_checkpoint.Recompute and bool(answer)
+    if answer.dst != HOST_KIND:
         raise JaxpipeError(
-            f"remat would offload the result of {op.name}, which a pipeline's stash can't do. Use "
-            "a policy that saves it or recomputes it.",
+            f"remat would offload the result of {op.name} to {answer.dst} memory. Use {HOST_KIND}.",
             where=op.tag.where,
         )
-    return answer is not ad_checkpoint.Recompute and bool(answer)
+    return answer

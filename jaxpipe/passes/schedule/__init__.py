@@ -12,6 +12,7 @@ from jaxpipe import schedules
 from jaxpipe.backend.allocation import allocate
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.loop import Loop, Pipeline
+from jaxpipe.ir.memories import in_host
 from jaxpipe.ir.ops import SplitStack
 from jaxpipe.ir.program import Program, Role
 from jaxpipe.passes.compilation import Compilation
@@ -84,7 +85,8 @@ def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop
         return table.with_spanning_ends() if loop.spans else table
 
     def memory(table: Table) -> int:
-        return allocate(on_a_device(bodies.of(table)), whole(table), flat_row=()).nbytes
+        body = on_a_device(bodies.of(table))
+        return allocate(body, whole(table), flat_row=(), offloaded=in_host(body)).nbytes
 
     if not loop.trained:
         table = schedules.forward_only(placement, length)

@@ -1,6 +1,7 @@
 """The lower pass: gives each pipeline its buffers and its tick loop, for the target's platform.
 
-It needs the one program of all ranks, and leaves one that `backend/emit.py` can stage.
+It needs the one program of all ranks, and leaves one that `backend/emit.py` can stage. First,
+`memories` puts each value in the device's memory or in the host's.
 
 Unlike ranks need less memory if their arrays are flattened into common buffers. On an accelerator
 that costs every job passes over memory, so there it is done only if the step might not fit without.
@@ -14,13 +15,16 @@ from jaxpipe.backend.tpu import adapt_to_tpus
 from jaxpipe.ir.loop import Pipeline
 from jaxpipe.ir.program import Program
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.lower.memories import settle
 
 _SURELY_FITS = 0.85
 """The share of a device's memory up to which a step fits, though its peak is only an estimate."""
 
 
 def run(compilation: Compilation) -> Compilation:
-    program, target = compilation.program, compilation.target
+    target = compilation.target
+    groups = compilation.input_groups, compilation.output_groups
+    program = settle(compilation.program, *([x.in_host for x in each] for each in groups))
     if target.platform.is_cpu:
         program = adapt_to_cpus(program, target.pipe_axis)
     if target.platform.fuses_products:
