@@ -16,7 +16,7 @@ from jaxpipe.ir.layout import Layout
 from jaxpipe.passes import compile_step
 from jaxpipe.report import Plan, make_plan
 from jaxpipe.runtime.executable import Executable
-from jaxpipe.runtime.initialize import initialize
+from jaxpipe.runtime.initialize import initialize, result_types
 from jaxpipe.schedules import Schedule
 from jaxpipe.target.hardware import Hardware
 from jaxpipe.trees import argnums
@@ -204,7 +204,7 @@ class Step:
             )
         tree: Any = jax.tree.structure(tuple(made))
         with under_mesh(None):
-            leading = tree.unflatten([value.struct for value in program.outputs])
+            leading = tree.unflatten(result_types(program))
             executable, _, _ = self._executable((*leading, *rest), {})
             return tree.unflatten(initialize(program, executable.shardings[: tree.num_leaves]))
 
@@ -274,7 +274,8 @@ class Step:
         static = argnums("static_argnums", options.static_argnums, len(args))
         call, leaves = describe_call(self._fn, args, kwargs, static)
         known = self._known.get(call, deque(maxlen=_MOST_PLACEMENTS))
-        executable = next((each for seen, each in known if self._serves(each, seen, leaves)), None)
+        fitting = (each for seen, each in known if self._serves(each, seen, leaves))
+        executable = next((each for each in fitting if each.takes_memories(call)), None)
         if executable is None:
             current = list(map(options.target.layout, leaves))
             executable = Executable(compile_step(self._fn, call, leaves, options))

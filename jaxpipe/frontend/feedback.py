@@ -18,13 +18,15 @@ _MOST_SOURCES = 8
 """Only this many of the nearest inputs are tracked for a value, which keeps the search linear."""
 
 
-def find_successors(program: Program, arguments: Structure, results: Structure) -> dict[int, int]:
+def find_successors(
+    program: Program, arguments: Structure, results: Structure, *, scalars: bool = False
+) -> dict[int, int]:
     """For each output that *succeeds* an input, by being fed back as it, that input's position.
 
     A subtree of the result succeeds the subtree of the arguments that has its structure and types.
     If several do, it is the one from which it is most directly computed. A single array could match
     by chance, so it must be an update of the input, or the input must be an argument by itself in
-    a step with a micro-batch loop.
+    a step with a micro-batch loop. Scalars have no layout to keep, and count only with `scalars`.
     """
     parts = defaultdict(list)
     tops = [tree for group in arguments.children() for tree in group.children()]
@@ -49,7 +51,8 @@ def find_successors(program: Program, arguments: Structure, results: Structure) 
             found = [first for first in found if distance(first) < _FAR or first in through_loop]
         if found:
             first = min(found, key=distance)
-            successors.update((start + i, first + i) for i, v in enumerate(outputs) if v.ndim)
+            kept = (i for i, value in enumerate(outputs) if value.ndim or scalars)
+            successors.update((start + i, first + i) for i in kept)
             return
         for child in tree.children():
             match(child, start)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from jaxpipe.ir.dtypes import combines_by_max
 from jaxpipe.ir.loop import Result
+from jaxpipe.ir.memories import is_fetch
 from jaxpipe.ir.ops import Barrier, Constant, Constraint, CustomDerivative, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, rewrite
@@ -63,6 +64,8 @@ def movable(ops: Iterable[Op], shared: Iterable[Value], active: Collection[Value
     def may_move(op: Op) -> bool:
         # A weight that the user gathers in the loop, as in FSDP, must not be held for all of it.
         gathers = isinstance(op, Constraint) and not any(op.spec)
+        if is_fetch(op):  # Nor must one that the user fetches from host memory.
+            return False
         return not (gathers or has_custom_gradient(op, active) or _rounds_gradient(op, active))
 
     return invariant(filter(may_move, ops), shared)

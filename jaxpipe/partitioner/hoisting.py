@@ -13,6 +13,7 @@ from dataclasses import replace
 from jaxpipe.ir.analysis import only_sums
 from jaxpipe.ir.layout import Dims
 from jaxpipe.ir.loop import Loop, Result
+from jaxpipe.ir.memories import is_fetch
 from jaxpipe.ir.ops import Barrier, Constraint, Iteration, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
@@ -128,6 +129,8 @@ def _follow_constants(body: Program, ends: _Ends) -> None:
         elif isinstance(op, Scan):
             consts, _, stacked = op.parts(list(zip(op.inputs, op.body.inputs, strict=True)))
             pairs = [*consts, *stacked]
+        elif is_fetch(op):  # A weight that stays in host memory is gathered after each fetch.
+            continue
         elif not (op.effect or op.bodies or op.is_expensive) and all(v in ends for v in op.inputs):
             own = frozenset[Value]().union(*(ends[value] for value in op.inputs))
             ends.update(dict.fromkeys(op.outputs, own))

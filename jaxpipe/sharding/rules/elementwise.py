@@ -10,6 +10,7 @@ from jaxpipe.sharding.rules.common import Groups, Table, batched, linear_in
 _LINEAR: dict[str, Groups] = {
     **dict.fromkeys(("conj", "convert_element_type", "imag", "neg", "real"), ((0,),)),
     **dict.fromkeys(("add", "add_any", "complex", "sub"), ((0, 1),)),
+    "change_memory": ((0,),),
     "mul": ((0,), (1,)),
 }
 """The operands in which these ops are linear. See `Rule.linear`."""
