@@ -64,7 +64,7 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
         )
     refusals: list[tuple[Batch, _Refusal]] = []
     found = []
-    for guess, rows in ((guess, rows) for guess in batch.guesses() for rows in guess.options()):
+    for guess, rows in ((each, rows) for each in batch.guesses() for rows in each.options()):
         try:
             found.append(_with_loops(guess, rows))
         except _Refusal as error:
