@@ -100,7 +100,9 @@ def test_code_and_memory_dont_grow_with_microbatches(schedule):
     sizes = []
     for count in 16, 64:
         params = transformer(2, width=16, vocabulary=4096)
-        step, args = training(lm_loss, params, tokens(count, length=16), count, schedule=schedule)
+        # A head that spans stashes no logits, which are most of what would grow.
+        options = {"schedule": schedule, "span": schedule == "auto"}
+        step, args = training(lm_loss, params, tokens(count, length=16), count, **options)
         compiled = step.lower(*args).compile()
         sizes.append(
             (compiled.as_text().count(" = "), compiled.memory_analysis().temp_size_in_bytes)
