@@ -1,5 +1,6 @@
 """cuDNN's attention and block-scaled products split by their rules, in meshes and in time."""
 
+import itertools
 from functools import partial
 
 import cudnn_on_cpu
@@ -87,8 +88,16 @@ def kernels(step, *args, name):
     return [op for op in ops if name in op.name]
 
 
-@pytest.mark.parametrize("is_plain", [False, True])
-@pytest.mark.parametrize("case", CASES)
+QUICK = ("bias_of_each_head", True), ("grouped_with_lengths", False)
+
+
+@pytest.mark.parametrize(
+    ("case", "is_plain"),
+    [
+        pytest.param(*each, marks=() if each in QUICK else pytest.mark.slow)
+        for each in itertools.product(CASES, [False, True])
+    ],
+)
 def test_attention_splits_by_rows_and_heads(cudnn, case, is_plain):
     params, options = CASES[case]
     fn, more = gradient(model(options), is_plain)
@@ -100,6 +109,7 @@ def test_attention_splits_by_rows_and_heads(cudnn, case, is_plain):
     assert "all_gather" not in {each.kind for each in step.plan(params, BATCH).collectives}
 
 
+@pytest.mark.slow
 def test_attention_with_heads_before_time(cudnn):
     def attention(*qkv, bias):
         swapped = (x.swapaxes(1, 2) for x in qkv)
@@ -125,9 +135,9 @@ def test_attention_with_dropout_is_not_split(cudnn):
 @pytest.mark.parametrize(
     ("case", "level", "dtype"),
     [
-        ("grouped_with_lengths", "O1", "float32"),
+        pytest.param("grouped_with_lengths", "O1", "float32", marks=pytest.mark.slow),
         ("shared_bias_and_a_mask", "O2", "float32"),
-        ("bias_of_each_head", "O1", HALF),
+        pytest.param("bias_of_each_head", "O1", HALF, marks=pytest.mark.slow),
     ],
 )
 def test_autocast_runs_attention_in_the_low_type(cudnn, case, level, dtype):
@@ -180,6 +190,7 @@ def test_a_scaled_product_splits_along_each_dimension(dim):
 
 
 @pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.slow
 def test_training_with_scaled_products(is_plain):
     def loss_fn(params, x):
         configs = [jax.nn.get_scaled_dot_general_config("mxfp8")] * 3

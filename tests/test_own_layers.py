@@ -1,5 +1,7 @@
 """Optimizers that need whole matrices: each rank updates its own layers, and only when it must."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,7 +14,7 @@ from optax.contrib import MuonDimensionNumbers, muon
 import jaxpipe as jp
 from benchmarks.limits import executable_of
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Cond
+from jaxpipe.ir.ops import Cond, Scan
 
 RANKS, LAYERS, WIDTH = 4, 8, 32
 X = normal(1, 8, WIDTH)
@@ -81,6 +83,7 @@ def test_each_rank_does_its_share_and_gathers_nothing(optimizer, cut):
     ("optimizer", "cut"),
     [("muon", "even"), ("muon", "stored_interleaved"), ("shampoo", "even"), ("shampoo", "uneven")],
 )
+@pytest.mark.slow
 def test_the_updates_are_right(optimizer, cut):
     fn, state, options = training(optimizer, cut)
     mesh, specs = jp.make_mesh(pipe=RANKS, data=2), (None, None, jax.P("data"))
@@ -104,6 +107,7 @@ def test_all_of_a_rare_branch_stays_under_its_condition():
 
 
 @pytest.mark.parametrize("shared", ["before", "after"])
+@pytest.mark.slow
 def test_a_rare_branch_in_which_a_scalar_passes_between_ranks(shared):
     def fn(params, count, x):
         def rare(grads):
@@ -119,3 +123,22 @@ def test_a_rare_branch_in_which_a_scalar_passes_between_ranks(shared):
     program = executable_of(step, PARAMS, 0, X[:, :8]).compilation.program
     assert [op.name for op in program.walk()].count("eigh") == 1
     assert "eigh" not in {op.name for op in program.ops}
+
+
+def mapped_update(stack, count, x):
+    grads = jp.value_and_grad(loss_fn, microbatches=4)(stack, x)[1]
+    update = partial(lax.map, lambda g: inverse_root(g @ g.T + count) @ g)
+    return stack - lax.cond(count % 2 == 0, update, lambda g: g, grads), count + 1
+
+
+@pytest.mark.parametrize("cut", ["even", "uneven"])
+def test_a_map_over_the_layers_is_shared_out(cut):
+    state, mesh = (training("muon", cut)[1][0], 0), jp.make_mesh(pipe=RANKS)
+    step, _ = check_training(mapped_update, mesh, state, X, steps=2, rtol=1e-4, **CUTS[cut][1])
+    assert "all_gather" not in {each.kind for each in step.plan(*state, X).collectives}
+    [scan] = (
+        op
+        for op in executable_of(step, *state, X).compilation.program.find(Cond)[0].walk()
+        if isinstance(op, Scan)
+    )
+    assert (scan.length, scan.inputs[-1].size) == (LAYERS // RANKS, state[0].size // RANKS)

@@ -52,6 +52,7 @@ def test_planning_takes_little_memory_for_each_step(is_plain):
 
 
 @pytest.mark.parametrize(("is_plain", "reverse"), [(False, True), (True, False)])
+@pytest.mark.slow
 def test_a_cut_within_a_scan_over_time(is_plain, reverse):
     fn, options = form(is_plain, lambda params, x: loss_fn(params, x, reverse))
     check(fn, jp.make_mesh(pipe=2), parameters(1, 1031), normal(3, 4, 4), rtol=1e-4, **options)

@@ -12,6 +12,7 @@ from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Axes, Layout, ways
 from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.partitioned import Partitioned
+from jaxpipe.ir.parts import coarsened_layout
 from jaxpipe.partitioner.scope import Scope
 from jaxpipe.sharding.callbacks import CallbackFailed, ask
 from jaxpipe.sharding.rule import Factor, operand_layout
@@ -22,7 +23,7 @@ def as_shard_map(scope: Scope, op: Partitioned, excluded: str | None) -> ShardMa
     """`op` on the mesh without the axis `excluded`, or None if its body must be split op by op."""
     if op.effect:  # It must happen once, and not on each device.
         return None
-    sizes = {axis: size for axis, size in scope.context.sizes.items() if axis != excluded}
+    sizes = {axis: size for axis, size in scope.context.links.sizes.items() if axis != excluded}
     offered, values = _offered(scope, op, excluded), (*op.inputs, *op.outputs)
     layouts, body = offered, op.body
     if any(layout.sharded for layout in offered):
@@ -64,4 +65,5 @@ def _offered(scope: Scope, op: Partitioned, excluded: str | None) -> Sequence[La
             while lengths[factor] % ways(free, scope.context.sizes):
                 free = free[:-1]
             split[factor] = free
-    return [operand_layout(factors, split) for factors in rule.operands + rule.results]
+    # The callback knows only whole axes.
+    return [coarsened_layout(operand_layout(x, split)) for x in rule.operands + rule.results]

@@ -22,7 +22,7 @@ from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks
 
 def steps_of(body: Program, graph: Graph, choice: Choice) -> dict[Op, list[tuple[int, int]]]:
     """For each op of `body` that has nodes, the chunk and the layer of each of its steps."""
-    steps = defaultdict(list)
+    steps: dict[Op, list[tuple[int, int]]] = defaultdict(list)
     for node, chunk in zip(graph.nodes, choice.chunks, strict=True):
         op = body.producers[node.op.outputs[0]] if node.op.outputs else node.op
         steps[op] += [(chunk, layer) for layer in node.layers or [0]]
