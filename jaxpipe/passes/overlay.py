@@ -30,10 +30,11 @@ from jaxpipe.target.target import Target
 
 def run(compilation: Compilation) -> Compilation:
     program, traced, target = compilation.program, compilation.traced.program, compilation.target
+    host_inputs, host_outputs = compilation.traced.host_inputs, compilation.traced.host_outputs
     keys = [(compilation.counterparts.get(i), x) for i, x in enumerate(compilation.donated)]
     inputs = [
         replace(group, donated=compilation.donated[group.leaves[0]])
-        for group in _groups(traced.inputs, compilation.input_layouts, keys)
+        for group in _groups(traced.inputs, compilation.input_layouts, keys, host_inputs)
     ]
     variables = {program.inputs[i]: program.inputs[g.leaves[0]] for g in inputs for i in g.leaves}
     builder = _overlay(program, variables, target)
@@ -41,7 +42,7 @@ def run(compilation: Compilation) -> Compilation:
     # An output that is fed back is grouped as its input is, so that it needn't be joined again.
     results, successors = [variables[value] for value in program.outputs], compilation.successors
     output_keys = [keys[successors[i]] if i in successors else x for i, x in enumerate(results)]
-    outputs = _groups(traced.outputs, compilation.output_layouts, output_keys)
+    outputs = _groups(traced.outputs, compilation.output_layouts, output_keys, host_outputs)
     given = set(program.inputs)
     joined = [
         _join(builder, [results[i] for i in each.leaves], each, target, given) for each in outputs
@@ -51,13 +52,16 @@ def run(compilation: Compilation) -> Compilation:
 
 
 def _groups(
-    values: Sequence[Value], layouts: Sequence[Layout], keys: Sequence[Hashable]
+    values: Sequence[Value],
+    layouts: Sequence[Layout],
+    keys: Sequence[Hashable],
+    in_host: Collection[int],
 ) -> list[LeafGroup]:
-    """Leaves on different ranks form a group if they have the same key, type and layout."""
+    """Leaves on different ranks form a group if they have the same key, type, layout and memory."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
     counts: Counter[Hashable] = Counter()
     for i, (value, layout, key) in enumerate(zip(values, layouts, keys, strict=True)):
-        key = key, value.type, value.weak, layout.on(None)
+        key = key, value.type, value.weak, layout.on(None), i in in_host
         groups[i if layout.rank is None else (key, counts[key, layout.rank])].append(i)
         counts[key, layout.rank] += 1
     return [
@@ -66,6 +70,7 @@ def _groups(
             ranks=tuple(rank for i in leaves if (rank := layouts[i].rank) is not None),
             layout=layouts[leaves[0]].on(None),
             like=values[leaves[0]],
+            in_host=leaves[0] in in_host,
         )
         for leaves in groups.values()
     ]
