@@ -11,7 +11,7 @@ from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.specs import Rules, annotated, constrained_dims, leaf_specs, resolve
 from jaxpipe.frontend.tracing import Call, Traced
-from jaxpipe.ir.layout import Layout, Sizes
+from jaxpipe.ir.layout import Dims, Layout, Sizes, ways
 from jaxpipe.ir.ops import Constraint
 from jaxpipe.ir.program import Program, Value
 
@@ -24,12 +24,17 @@ def requested_of_inputs(
     specs = _specs_of_arguments(call, options)
     matched: set[re.Pattern[str]] = set()
     stated, declared = [], []
+    shapes = [leaf.shape for _, tree in arguments for leaf in jax.tree.leaves(tree)]
     for spec, (name, tree) in zip(specs, arguments, strict=True):
-        stated += resolve(spec, tree, name, target.sizes, matched)
-        declared += annotated(tree, target.sizes)
+        stated += resolve(spec, tree, name, target, matched)
+        declared += annotated(tree, target)
     _warn_of_unmatched(specs, matched, "in_specs")
 
-    def merge(spec: Layout | None, now: Layout | None, in_model: Layout | None) -> Layout | None:
+    def merge(
+        spec: Layout | None, now: Layout | None, in_model: Layout | None, shape: tuple[int, ...]
+    ) -> Layout | None:
+        if spec is None and in_model and any(_undivided(in_model, shape, target.sizes)):
+            spec = in_model  # No array can have that layout, so the one it has says nothing.
         if spec is None:
             # An array that is replicated on the whole mesh just hasn't been placed yet.
             unplaced = now is None or (
@@ -41,7 +46,28 @@ def requested_of_inputs(
         # A spec that is silent about the pipe axis leaves the array where it is on that axis.
         return now if now.without(target.pipe_axis).dims == spec.dims else spec.on(now.rank)
 
-    return list(map(merge, stated, current, declared))
+    return list(map(merge, stated, current, declared, shapes))
+
+
+def divided(
+    layouts: Sequence[Layout | None], values: Sequence[Value], sizes: Sizes
+) -> tuple[list[Layout | None], dict[int, Dims]]:
+    """`layouts` without the axes that don't divide their dimensions, and those axes by position.
+
+    A dimension of length 1 has nothing to split, so its axes are only left out.
+    """
+    even, uneven = list(layouts), {}
+    for i, (layout, value) in enumerate(zip(layouts, values, strict=True)):
+        if layout and any(dims := _undivided(layout, value.shape, sizes)):
+            even[i] = layout.without(*sum(dims, ()))
+            dims = tuple(axes if n > 1 else () for axes, n in zip(dims, value.shape, strict=True))
+            uneven.update({i: dims} if any(dims) else {})
+    return even, uneven
+
+
+def _undivided(layout: Layout, shape: tuple[int, ...], sizes: Sizes) -> Dims:
+    each = zip(layout.dims, shape, strict=True)
+    return tuple(axes if length % ways(axes, sizes) else () for axes, length in each)
 
 
 def _specs_of_arguments(call: Call, options: Options) -> list[Any]:
@@ -77,7 +103,7 @@ def requested_of_outputs(traced: Traced, options: Options) -> list[Layout | None
         parts = [(spec, result[i], f"result[{i}]") for i, spec in enumerate(specs)]
     else:
         parts = [(specs, result, "result")]
-    layouts = [x for part in parts for x in resolve(*part, sizes, matched)]
+    layouts = [x for part in parts for x in resolve(*part, options.target, matched)]
     _warn_of_unmatched(specs, matched, "out_specs")
     return [x or _pinned(program, v, sizes) for x, v in zip(layouts, program.outputs, strict=True)]
 

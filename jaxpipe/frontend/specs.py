@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,9 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.ir.layout import Dims, Layout, Sizes, entry_axes, spec_axes, ways
+from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, entry_axes, spec_axes, ways
 from jaxpipe.ir.ops import Constraint
+from jaxpipe.target.target import Target
 from jaxpipe.trees import Structure, named_leaves, slashed
 
 
@@ -57,20 +58,20 @@ def rules(specs: Mapping[str, PartitionSpec]) -> Rules:
 
 
 def resolve(
-    specs: Any, tree: Any, name: str, sizes: Sizes, matched: set[re.Pattern[str]]
+    specs: Any, tree: Any, name: str, target: Target, matched: set[re.Pattern[str]]
 ) -> list[Layout | None]:
-    """The layout that `specs`, a prefix of `tree`, asks for each leaf.
+    """The layout that `specs`, a prefix of `tree`, asks for each leaf. Its axes may not divide.
 
     Args:
       specs: Its leaves are specs, named shardings, `Rules` or None.
       tree: Its leaves have shapes.
       name: What the user calls `tree`.
-      sizes: The size of each mesh axis.
+      target: Has the mesh.
       matched: Collects the patterns that matched some leaf.
     """
     each = zip(leaf_specs(specs, tree, name, matched), named_leaves(name, tree), strict=True)
     return [
-        None if spec is None else _layout(spec, leaf.shape, sizes, what)
+        None if spec is None else _layout(spec, leaf.shape, target, what)
         for spec, (what, leaf) in each
     ]
 
@@ -116,24 +117,26 @@ def _first_match(given: Rules, path: str, matched: set[re.Pattern[str]]) -> Any:
     return hits[0][1] if hits else None
 
 
-def _layout(spec: PartitionSpec, shape: tuple[int, ...], sizes: Sizes, what: str) -> Layout:
-    dims = spec_axes(spec, len(shape), sizes, what)
+def _layout(spec: PartitionSpec, shape: tuple[int, ...], target: Target, what: str) -> Layout:
+    """The pad pass deals with axes that don't divide, other than the ranks'."""
+    dims = spec_axes(spec, len(shape), target.sizes, what)
     for dim, (length, axes) in enumerate(zip(shape, dims, strict=True)):
-        if length % (parts := ways(axes, sizes)):
+        if length % (parts := ways(axes, target.sizes)) and target.pipe_axis in axes:
             raise JaxpipeError(
                 f"Dimension {dim} of {what} has length {length}, which the {parts} devices of "
                 f"{' × '.join(map(repr, axes))} don't divide. Pad it to "
-                f"{length + parts - length % parts}, or shard another dimension."
+                f"{length + parts - length % parts}, or leave {target.pipe_axis!r} out of its spec."
             )
     return Layout(dims)
 
 
-def annotated(tree: Any, sizes: Sizes) -> list[Layout | None]:
+def annotated(tree: Any, target: Target) -> list[Layout | None]:
     """The layouts that boxes in `tree` declare, as Flax's partitioning metadata does.
 
-    Names that aren't axes of this mesh, and axes that don't divide, are left out.
+    Names that aren't axes of this mesh are left out, and so are axes that aren't `worth_padding`.
     """
     layouts: list[Layout | None] = []
+    sizes = target.sizes
     for node in jax.tree.leaves(tree, lambda node: _declared(node) is not None):
         names, leaves = _declared(node), jax.tree.leaves(node)
         if names is None or len(leaves) != 1 or len(names) != len(leaves[0].shape):
@@ -142,11 +145,20 @@ def annotated(tree: Any, sizes: Sizes) -> list[Layout | None]:
         dims = [
             tuple(axis for axis in entry_axes(entry) if sizes.get(axis, 1) > 1) for entry in names
         ]
-        fits = zip(dims, leaves[0].shape, strict=True)
-        layout = Layout(tuple(() if length % ways(axes, sizes) else axes for axes, length in fits))
+        layout = Layout(worth_padding(dims, leaves[0].shape, target))
         usable = layout.sharded and len(set(layout.sharded)) == len(layout.sharded)
         layouts.append(layout if usable else None)
     return layouts
+
+
+def worth_padding(dims: Sequence[Axes], shape: tuple[int, ...], target: Target) -> Dims:
+    """`dims`, without axes that don't divide if they outnumber the entries, or are the ranks'."""
+
+    def is_kept(axes: Axes, length: int) -> bool:
+        parts = ways(axes, target.sizes)
+        return length % parts == 0 or (length > parts and target.pipe_axis not in axes)
+
+    return tuple(x if is_kept(x, n) else () for x, n in zip(dims, shape, strict=True))
 
 
 def _declared(node: Any) -> Any:
@@ -162,6 +174,14 @@ def _declared(node: Any) -> Any:
     return getattr(node, "names", None) if hasattr(type(node), "unbox") else None
 
 
+def stated_dims(op: Constraint, sizes: Sizes) -> Dims:
+    """The axes that a constraint names for each dimension, whether or not they divide it."""
+    try:
+        return spec_axes(op.spec, op.outputs[0].ndim, sizes, "a value")
+    except JaxpipeError as error:
+        raise JaxpipeError(str(error), where=op.tag.where) from None
+
+
 def constrained_dims(
     op: Constraint, sizes: Sizes, excluded: str | None
 ) -> tuple[Dims, Collection[int]]:
@@ -170,11 +190,7 @@ def constrained_dims(
     The axis `excluded` is left out, and so are axes that don't divide their dimension.
     """
     shape = op.outputs[0].shape
-    try:
-        layout = Layout(spec_axes(op.spec, len(shape), sizes, "a value")).without(excluded)
-    except JaxpipeError as error:
-        raise JaxpipeError(str(error), where=op.tag.where) from None
-    each = zip(layout.dims, shape, strict=True)
+    each = zip(Layout(stated_dims(op, sizes)).without(excluded).dims, shape, strict=True)
     dims = tuple(() if length % ways(axes, sizes) else axes for axes, length in each)
     free = {dim for dim, entry in enumerate(op.spec) if entry is PartitionSpec.UNCONSTRAINED}
     return dims, set(range(len(shape))) - free

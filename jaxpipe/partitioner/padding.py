@@ -24,7 +24,7 @@ from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction, identity_of
 from jaxpipe.ir.rewrite import Builder, prune
 from jaxpipe.ir.traits import Trait
-from jaxpipe.sharding.rule import Factor, Rule, Shard
+from jaxpipe.sharding.rule import Factor, Rule, Shard, Split
 from jaxpipe.sharding.rules import rule_for
 
 _Mode = lax.GatherScatterMode
@@ -380,7 +380,7 @@ def _by_position(op: Op, rule: Rule, result: Padded) -> Callable[..., Any] | Non
         return partial(padding.iota, result.value, dim) if padding.parts > 1 else None
     if op.name == "random_bits" and rule.local:
         # The rule can draw any part of an array, even one that reaches past its end.
-        split = dict.fromkeys(range(result.value.ndim), ())
+        split: Split = dict.fromkeys(range(result.value.ndim), ())
         return partial(rule.local, Shard(op, split, (result.value.shape,)))
     return None
 

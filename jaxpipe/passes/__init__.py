@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxpipe.frontend.meshes import specs_in_types, under_mesh
 from jaxpipe.frontend.options import Options
-from jaxpipe.frontend.requests import requested_of_inputs, requested_of_outputs
+from jaxpipe.frontend.requests import divided, requested_of_inputs, requested_of_outputs
 from jaxpipe.frontend.tracing import Call, trace_step
 from jaxpipe.ir.program import gc_paused
 from jaxpipe.ir.verify import BrokenProgram, verify
@@ -20,6 +20,7 @@ from jaxpipe.passes import (
     hoist,
     lower,
     overlay,
+    pad,
     partition,
     place,
     schedule,
@@ -50,6 +51,7 @@ PASSES = (
     Pass("cut", cut.run, needs=_GLOBAL, leaves=_GLOBAL | _CHUNKS),
     Pass("differentiate", differentiate.run, needs=_GLOBAL | _CHUNKS, leaves=_GLOBAL | _JOBS),
     Pass("hoist", hoist.run, needs=_JOBS, leaves=_GLOBAL | _JOBS),
+    Pass("pad", pad.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("span", span.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("schedule", schedule.run, needs=_JOBS, leaves=_GLOBAL | _JOBS | Fact.TABLES),
     Pass("place", place.run, needs=_GLOBAL | _JOBS | Fact.TABLES, leaves=_GLOBAL | _PLACED),
@@ -77,8 +79,11 @@ def _start(
     fn: Callable[..., Any], call: Call, leaves: Sequence[Any], options: Options
 ) -> Compilation:
     current = list(map(options.target.layout, leaves))
-    requested_inputs = requested_of_inputs(fn, call, current, options)
+    asked = requested_of_inputs(fn, call, current, options)
     traced = trace_step(fn, call, options, specs_in_types(leaves, options.target))
+    program, sizes = traced.program, options.target.sizes
+    inputs, uneven_inputs = divided(asked, program.inputs, sizes)
+    outputs, uneven_outputs = divided(requested_of_outputs(traced, options), program.outputs, sizes)
     donated = argnums("donate_argnums", options.donate_argnums, len(call.abstract[0]))
     return Compilation(
         name=getattr(fn, "__name__", "step"),
@@ -86,8 +91,10 @@ def _start(
         call=call,
         traced=traced,
         donated=[leaf.argument in donated and not call.debugging for leaf in traced.leaves],
-        requested_inputs=requested_inputs,
-        requested_outputs=requested_of_outputs(traced, options),
+        requested_inputs=inputs,
+        requested_outputs=outputs,
+        uneven_inputs=uneven_inputs,
+        uneven_outputs=uneven_outputs,
         room=most_room(options, traced.program),
         program=traced.program,
     )

@@ -24,8 +24,9 @@ class _InBlocks(Rule):
 
     def lengths(self, op: Op) -> dict[Factor, int]:
         assert isinstance(op, Blockwise)
-        counts = {("block", i): blocks.number for i, blocks in enumerate(op.blocks)}
-        return {**self.plain.lengths(op), **counts}
+        lengths = self.plain.lengths(op)
+        lengths.update((("block", i), blocks.number) for i, blocks in enumerate(op.blocks))
+        return lengths
 
 
 def in_blocks(op: Op, plain: Rule | None) -> Rule | None:
