@@ -1,5 +1,6 @@
 """Optimizers that need whole matrices: each rank updates its own layers, and only when it must."""
 
+import math
 from functools import partial
 
 import jax
@@ -21,7 +22,7 @@ X = normal(1, 8, WIDTH)
 
 
 def loss_fn(stack, x):
-    layers = stack.reshape(LAYERS, WIDTH, WIDTH) if stack.ndim > 3 else stack
+    layers = stack.reshape(-1, WIDTH, WIDTH) if stack.ndim > 3 else stack
     return jnp.mean(lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0] ** 2)
 
 
@@ -56,6 +57,8 @@ CUTS = {
     "uneven": ((LAYERS,), {"cut": [3, 2, 2, 1]}),
     "interleaved": ((LAYERS,), {"chunks": 2}),
     "stored_interleaved": ((2, LAYERS // 2), {"chunks": 2}),
+    "stored_in_as_many_chunks_as_ranks": ((RANKS, RANKS), {"chunks": RANKS}),
+    "indivisible": ((6,), {}),
 }
 
 
@@ -71,17 +74,25 @@ def test_each_rank_does_its_share_and_gathers_nothing(optimizer, cut):
     fn, state, options = training(optimizer, cut)
     step = jp.parallelize(AbstractMesh((RANKS,), ("pipe",)), **options)(fn)
     large = [x for x in step.plan(*state, X).collectives if x.phase == "step" and x.sent > 256]
-    assert not large if cut == "even" else all(x.kind != "all_gather" for x in large)
+    stays = cut == "even" or (optimizer == "shampoo" and cut.startswith("stored"))
+    assert not large if stays else all(x.kind != "all_gather" for x in large)
 
     program = executable_of(step, *state, X).compilation.program
     ops = [op for top in program.ops if not isinstance(top, Loop) for op in top.walk()]
     sizes = {op.inputs[0].size for op in ops if op.name in ("dot_general", "eigh")}
-    assert sizes == {state[0].size // RANKS}
+    assert sizes == {math.ceil(state[0].size / WIDTH**2 / RANKS) * WIDTH**2}
 
 
 @pytest.mark.parametrize(
     ("optimizer", "cut"),
-    [("muon", "even"), ("muon", "stored_interleaved"), ("shampoo", "even"), ("shampoo", "uneven")],
+    [
+        ("muon", "even"),
+        ("muon", "stored_interleaved"),
+        ("shampoo", "even"),
+        ("shampoo", "uneven"),
+        ("muon", "indivisible"),
+        ("shampoo", "indivisible"),
+    ],
 )
 @pytest.mark.slow
 def test_the_updates_are_right(optimizer, cut):
@@ -142,3 +153,18 @@ def test_a_map_over_the_layers_is_shared_out(cut):
         if isinstance(op, Scan)
     )
     assert (scan.length, scan.inputs[-1].size) == (LAYERS // RANKS, state[0].size // RANKS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", ["even", "indivisible"])
+def test_muon_in_a_plain_step_with_split_matrices(cut):
+    optimizer, (_, state, _) = OPTIMIZERS["muon"], training("muon", cut)
+
+    def fn(stack, state, x):
+        updates, state = optimizer.update(jax.grad(loss_fn)(stack, x), state, stack)
+        return optax.apply_updates(stack, updates), state
+
+    mesh, specs = jp.make_mesh(pipe=RANKS, model=2), (jax.P(None, None, "model"), None, None)
+    step, _ = check_training(fn, mesh, state, X, rtol=1e-4, in_specs=specs, microbatches=4)
+    gathers = [x for x in step.plan(*state, X).collectives if x.kind == "all_gather"]
+    assert not [x for x in gathers if "pipe" in x.axes]

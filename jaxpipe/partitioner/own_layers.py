@@ -29,11 +29,7 @@ def split_by_layers(
     spread: Spread, program: Program, relations: Sequence[Relation], pipe: str, fixed: Closed
 ) -> None:
     """Moves `pipe` to the layers' dimension, in an optimizer whose ops need whole layers."""
-    seeds = [
-        (value, dim)
-        for value, dim in _layer_dimensions(program, relations, spread.sizes[pipe])
-        if pipe not in spread.dims.get(value, ((),) * value.ndim)[dim]
-    ]
+    seeds = list(_layer_dimensions(spread, program, relations, pipe))
     if not seeds:
         return
     pieces = _gradient_pieces(program)
@@ -64,11 +60,12 @@ def _on_all_ranks(ops: Sequence[Op]) -> set[Op]:
 
 
 def _layer_dimensions(
-    program: Program, relations: Sequence[Relation], ranks: int
+    spread: Spread, program: Program, relations: Sequence[Relation], pipe: str
 ) -> Iterator[tuple[Value, int]]:
     """The arrays of the expensive ops that follow a stack's gradient, each with a batch dimension.
 
-    That is a dimension which all arrays of the op have, and which the ranks divide.
+    That is a dimension which all arrays of the op have, and which the ranks divide. An array that
+    is split along one already is left out.
     """
     gradients = descendants(program.ops, (op.outputs[0] for op in program.find(JoinStack)))
     updating = _on_all_ranks([op for op in program.ops if not gradients.isdisjoint(op.inputs)])
@@ -79,10 +76,12 @@ def _layer_dimensions(
         shared = [
             factor
             for factor, length in relation.lengths.items()
-            if length % ranks == 0 and all(factor in factors for _, factors in arrays)
+            if length % spread.sizes[pipe] == 0 and all(factor in factors for _, factors in arrays)
         ]
-        if shared:
-            yield from ((value, factors.index(shared[0])) for value, factors in arrays)
+        for value, factors in arrays if shared else ():
+            held = zip(spread.dims.get(value, ()), factors, strict=False)
+            if not any(pipe in axes and factor in shared for axes, factor in held):
+                yield value, factors.index(shared[0])
 
 
 def _beside_the_weights(program: Program) -> set[Value]:

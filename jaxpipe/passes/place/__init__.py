@@ -19,6 +19,7 @@ from jaxpipe.ir.ops import SplitStack
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.place.components import Component, find_components
+from jaxpipe.passes.place.layers import pad_layers
 from jaxpipe.passes.place.maps import share_maps
 from jaxpipe.passes.place.padding import SMALLEST_SPLIT, better_split
 
@@ -33,7 +34,8 @@ def run(compilation: Compilation) -> Compilation:
         inputs, outputs = [None] * len(program.inputs), [None] * len(program.outputs)
         return replace(compilation, input_ranks=inputs, output_ranks=outputs)
 
-    program = share_maps(program, target.ranks).replacing(Loop, _with_ranks)
+    program = pad_layers(share_maps(program, target.ranks), target.ranks)
+    program = program.replacing(Loop, _with_ranks)
     component_of = find_components(program, requested, compilation.successors, target.pipe_axis)
     components = [each for each in dict.fromkeys(component_of.values()) if each.leaves]
     components.sort(key=lambda component: component.first_use)
