@@ -1,0 +1,95 @@
+"""The regroup pass: reorders the columns of a fused weight, so that its pieces stay split.
+
+A weight [q | k | v] that is split over two devices gives one of them q and half of k. Each block
+would then exchange activations to get its heads. In the order [q₀ k₀ v₀ | q₁ k₁ v₁], each device
+has its own part of every piece. So this pass reorders the weight once, before the model reads it,
+and puts the gradient back in order. `columns` finds the values that have the new order, and `order`
+rewrites the ops that cut and join them.
+
+It needs loops with their backward ops, and leaves them in the same form.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from jax.sharding import PartitionSpec
+
+from jaxpipe.ir.ops import Constraint
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import Builder, prune, substitute
+from jaxpipe.partitioner.propagate import Requests, propagate
+from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.regroup.columns import Columns, find_columns, fused_values
+from jaxpipe.passes.rough import batch_inputs
+
+
+def run(compilation: Compilation) -> Compilation:
+    program, target = compilation.program, compilation.target
+    if target.mesh.size == target.ranks or not (fused := fused_values(program)):
+        return compilation
+    given = zip(program.inputs, compilation.requested_inputs, strict=True)
+    requests = Requests(
+        given={value: layout.without(target.pipe_axis) for value, layout in given if layout},
+        batch=batch_inputs(compilation),
+        pipe_axis=None,
+    )
+    found = find_columns(program, fused, propagate(program, requests, target.sizes))
+    return compilation.with_program(_regrouped(program, found)) if found else compilation
+
+
+def _regrouped(program: Program, found: Sequence[Columns]) -> Program:
+    """`program`, whose own ops read a value in the new order only if they are among its users."""
+    ends = {op: (each, dim) for each in found for op, dim in each.ends.items()}
+    builder, bodies = Builder(), dict[Program, Program]()
+    reordered: dict[tuple[Value, int], Value] = {}
+    restored: dict[Value, Value] = {}
+
+    def add(builder: Builder, op: Op, original: Op) -> None:
+        if original in ends:
+            columns, dim = ends[original]
+            first = len(builder.ops)
+            made = builder.call(partial(columns.order.run_end, original, dim), op.inputs, op.tag)
+            _rename(builder, first, dict(zip(made, op.outputs, strict=True)))
+        else:
+            new = tuple(map(inside, op.bodies))
+            builder.add(op if new == op.bodies else op.with_bodies(*new))
+
+    def inside(body: Program) -> Program:
+        if body not in bodies:
+            inner = Builder()
+            for op in body.ops:
+                add(inner, op, op)
+            bodies[body] = body if tuple(inner.ops) == body.ops else body.with_ops(inner.ops)
+        return bodies[body]
+
+    for op in program.ops:
+        new = {value: restored[value] for value in op.inputs if value in restored}
+        for i, columns in enumerate(found):
+            for value in op.inputs if op in columns.users else ():
+                if value in columns.weights and (value, i) not in reordered:
+                    reordered[value, i] = _reorder(
+                        builder, new.get(value, value), value, columns, op
+                    )
+                if value in columns.dims:
+                    new[value] = reordered.get((value, i), value)
+        add(builder, substitute(op, new), op)
+        for columns in found:
+            for value in filter(columns.gradients.__contains__, op.outputs):
+                restore = partial(columns.order.restore, columns.dims[value])
+                [restored[value]] = builder.call(restore, [value], op.tag)
+    return prune(builder.program(program.inputs, [restored.get(x, x) for x in program.outputs]))
+
+
+def _reorder(builder: Builder, weight: Value, like: Value, columns: Columns, reader: Op) -> Value:
+    """`weight` in the new order. No rule takes its axes there, so they are pinned."""
+    dim, free = columns.dims[like], PartitionSpec.UNCONSTRAINED
+    made = builder.call(partial(columns.order.apply, dim), [weight], reader.tag)
+    spec = PartitionSpec(*(columns.axes if d == dim else free for d in range(weight.ndim)))
+    return builder.add(Constraint(tuple(made), (weight.fresh(),), reader.tag, spec=spec))[0]
+
+
+def _rename(builder: Builder, first: int, names: dict[Value, Value]) -> None:
+    """Has the builder's ops from `first` on make the values that others already read."""
+    for i, op in enumerate(builder.ops[first:], first):
+        inputs, outputs = ([names.get(v, v) for v in each] for each in (op.inputs, op.outputs))
+        builder.ops[i] = op.rewired(inputs, outputs, op.tag)
