@@ -86,9 +86,10 @@ def loss_fn(params, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def plan(schedule, hardware="h100"):
+def plan(schedule, hardware="h100", fsdp=None, context=CONTEXT):
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1.5e-4))
     layout = {"in_specs": (SPECS, None, P("data")), "zero_axis": "data"}
+    layout |= {"fsdp_axis": "data", "fsdp_gather": fsdp} if fsdp else {}
 
     @jp.parallelize(MESH, **layout, schedule=schedule, hardware=hardware, donate_argnums=(0, 1))
     def train_step(params, opt_state, tokens):
@@ -96,7 +97,7 @@ def plan(schedule, hardware="h100"):
         updates, opt_state = optimizer.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), opt_state, loss
 
-    params, tokens = abstract_params(), jax.ShapeDtypeStruct((ROWS, CONTEXT + 1), jnp.int32)
+    params, tokens = abstract_params(), jax.ShapeDtypeStruct((ROWS, context + 1), jnp.int32)
     return train_step.plan(params, jax.eval_shape(optimizer.init, params), tokens)
 
 
@@ -104,9 +105,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("schedules", nargs="*", default=SCHEDULES, help="default: %(default)s")
     parser.add_argument("--hardware", default="h100", help="a chip's name (default: %(default)s)")
+    parser.add_argument("--fsdp", choices=["auto", "step", "job"], help="split the weights too")
     flags = parser.parse_args()
     try:
-        plans = {schedule: plan(schedule, flags.hardware) for schedule in flags.schedules}
+        plans = {name: plan(name, flags.hardware, flags.fsdp) for name in flags.schedules}
     except jp.JaxpipeError as error:
         sys.exit(str(error))
     fastest = min(plans.values(), key=lambda plan: plan.seconds)

@@ -129,3 +129,11 @@ def test_a_saved_model_keeps_its_names_and_loads_back(example, tmp_path, prefix,
     assert files.load_file(output / "model.safetensors").keys() == tensors.keys()
     folder = finetune.find_model(str(output))
     np.testing.assert_equal(finetune.load_params(folder, finetune.load_config(folder)), trained)
+
+
+def test_a_70b_llama_holds_six_and_a_half_bytes_for_each_weight_of_a_share(example):
+    llama = example("plan_llama")
+    memory = llama.plan("eager_1f1b", fsdp="auto", context=16).memory  # Hardly any activations.
+    share = sum(leaf.size for leaf in jax.tree.leaves(llama.abstract_params())) / (16 * 8)
+    assert memory.state < 1.01 * 12 * share / 8
+    assert 6 * share < memory.total - memory.state - memory.stash < 6.5 * share
