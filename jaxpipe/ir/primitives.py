@@ -105,8 +105,18 @@ def _plain_loop(
         return [*results, *pull_back(jnp.ones_like(value) * seed.astype(value.dtype))]
 
     types = _accumulator_types(jaxpr, trained, reductions, len(coefficients))
-    zeros = list(map(_zeros, types))
-    return accumulate(one, args[shared:], reductions, zeros, coefficients)
+    zeros = [_zeros(aval.update(memory_space=jax.memory.Space.Device)) for aval in types]
+
+    def fetched(*slices: Any) -> Any:
+        """The gradient of a weight in host memory is there too, but is summed on the device."""
+        return [_in_memory(x, jax.memory.Space.Device) for x in one(*slices)]
+
+    sums = accumulate(fetched, args[shared:], reductions, zeros, coefficients)
+    return [_in_memory(x, aval.memory_space) for x, aval in zip(sums, types, strict=True)]
+
+
+def _in_memory(x: Any, space: Any) -> Any:
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
 def _zeros(aval: Any) -> jax.Array:
