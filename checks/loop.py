@@ -42,19 +42,22 @@ def copies(module: Module, loop: Instruction, buffers: Collection[Array]) -> lis
 
 
 def hand_offs(module: Module, loop: Instruction) -> Iterator[HandOff]:
-    """A job, under its guard, is a `conditional` or a `while`."""
     inside = module.walk(loop.callees[0])
     for name in dict.fromkeys([*loop.callees, *(c for i, _ in inside for c in i.callees)]):
         order = module.computations[name]
-        for position, start in enumerate(order):
+        for start in order:
             if not _is_hand_off(start):
                 continue
             if start.opcode == "collective-permute" or '"is_sync":true' in start.rest:
                 yield HandOff(asynchronous=False, beside_job=False)
                 continue
-            done = next(n for n, later in enumerate(order) if start.name in later.operands)
-            between = {instruction.opcode for instruction in order[position:done]}
-            yield HandOff(asynchronous=True, beside_job=bool(between & {"conditional", "while"}))
+            yield HandOff(asynchronous=True, beside_job=is_beside_job(start, order))
+
+
+def is_beside_job(start: Instruction, order: list[Instruction]) -> bool:
+    """Whether a job's guard, a `conditional` or a `while`, runs before the op `start` ends."""
+    done = next(n for n, later in enumerate(order) if start.name in later.operands)
+    return any(x.opcode in ("conditional", "while") for x in order[order.index(start) : done])
 
 
 def under_rank_guards(module: Module, spanning: Collection[int] = ()) -> list[Instruction]:
