@@ -105,8 +105,12 @@ def test_a_slot_is_fetched_a_tick_ahead_and_beside_the_jobs(schedule):
     is_backward = [[bool(job) and job.kind == "B" for job in tick] for tick in plan.table.ticks]
     np.testing.assert_array_equal(((copies.fetches >= 0) | copies.passes)[:-1], is_backward[1:])
     assert (copies.fetches >= 0).any()
-    around = [around for eqn, around in emitted(step, *args) if any(map(in_host, eqn.invars))]
-    assert around and not any("while" in each for each in around), "A job's guard holds a copy."
+    [around] = (
+        around
+        for eqn, around in emitted(step, *args)
+        if eqn.primitive.name == "device_put" and in_host(eqn.invars[0])
+    )
+    assert around == ("shard_map", "scan"), "The fetch is under a guard."
 
 
 def test_copies_that_no_job_would_hide_are_skipped_where_they_are_not_needed():

@@ -92,7 +92,10 @@ class Copier:
                     for x, array in zip(buffers, arrays, strict=True)
                 ]
 
-        return self._run(run, slot, [state[buffer] for buffer in buffers])
+        arrays = [state[buffer] for buffer in buffers]
+        if self.copies.hides_stores(self.period):
+            return run(slot, arrays)
+        return self.guard(slot != NOTHING, run, slot, arrays)
 
     def _fetched(self, state: State, slot: Any, otherwise: list[Any]) -> list[Any]:
         def run(slot: Any, _: list[Any]) -> list[Any]:
@@ -103,12 +106,9 @@ class Copier:
                     for x in self.copies.buffers
                 ]
 
-        return self._run(run, slot, otherwise)
-
-    def _run(self, copy: Callable[..., list[Any]], slot: Any, arrays: list[Any]) -> list[Any]:
         if self.copies.overlaps:
-            return copy(slot, arrays)
-        return self.guard(slot != NOTHING, copy, slot, arrays)
+            return run(slot, otherwise)
+        return self.guard(slot != NOTHING, run, slot, otherwise)
 
     @property
     def _buffers(self) -> list[Buffer]:

@@ -95,16 +95,19 @@ def copy_seconds(loop: TickLoop, task: Task, job: float, timer: Timer) -> float:
     phase, beside, alone = task.kind_index % period, 0, 0
     for each in plan.copies if task.chunk not in loop.spanning else ():
         nbytes = plan.allocation.slot_bytes(each.buffers)
-        if each.overlaps:
-            beside += nbytes * [each.storing_phase(period), *each.fetching_phases(period)].count(
-                phase
-            )
+        waiting = [
+            saved
+            for saved, slots in plan.allocation.host_slots.items()
+            if saved.use == each.stash and max(slots) != NOTHING
+        ]
+        if each.hides_stores(period):
+            beside += nbytes * (phase == each.storing_phase(period))
         else:
-            alone += nbytes * sum(
-                task in (saved.writer, *saved.readers) and max(slots) != NOTHING
-                for saved, slots in plan.allocation.host_slots.items()
-                if saved.use == each.stash
-            )
+            alone += nbytes * any(task == saved.writer for saved in waiting)
+        if each.overlaps:
+            beside += nbytes * (phase in each.fetching_phases(period))
+        else:
+            alone += nbytes * any(task in saved.readers for saved in waiting)
     return max(timer.host_seconds(beside) - job, 0.0) + timer.host_seconds(alone)
 
 
@@ -128,9 +131,9 @@ def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
     )
     outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
     jobs = (gauge.peak(job_program(loop, routine)) for routine in plan.routines)
-    # With one phase, a job uses one outbox and one fetched slot while the copies use two more.
+    # With one phase, a job reads one fetched slot while the next is being fetched.
     overlapping = [x for each in plan.copies if each.overlaps for x in each.buffers]
-    in_transit = 2 * allocation.slot_bytes(overlapping) if plan.table.period == 1 else 0
+    in_transit = allocation.slot_bytes(overlapping) if plan.table.period == 1 else 0
     return flattening + outboxes + in_transit + allocation.nbytes + max(jobs, default=0)
 
 

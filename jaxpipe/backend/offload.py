@@ -29,8 +29,8 @@ class Copies:
       stores: The slot in which the last tick's outbox is stored.
       fetches: The slot that is fetched for the next tick's job.
       passes: Whether the next tick's job reads this tick's outbox instead.
-      overlaps: Whether the copies run beside the jobs. A guard would prevent that, so they then run
-        on every rank, needed or not. Otherwise each rank skips those that it doesn't need.
+      overlaps: Whether the fetches run beside the jobs. A guard would prevent that, so they then
+        run on every rank, needed or not. Otherwise each rank skips those that it doesn't need.
     """
 
     stash: HostStash
@@ -50,12 +50,16 @@ class Copies:
     def fetching_phases(self, period: int) -> set[int]:
         return {(KINDS.index(kind) - 1) % period for kind in self.stash.read_by}
 
+    def hides_stores(self, period: int) -> bool:
+        """Whether the stores overlap too. In a tick with both, the fetch waits for the store."""
+        return self.overlaps and self.storing_phase(period) not in self.fetching_phases(period)
+
     def runs(self, period: int) -> np.ndarray:
         """For each rank, how many slots it stores and fetches in all."""
-        ticks, ranks = self.stores.shape
-        if self.overlaps:
-            return np.full(ranks, (1 + len(self.fetching_phases(period))) * ticks // period)
-        return (self.stores != NOTHING).sum(axis=0) + (self.fetches != NOTHING).sum(axis=0)
+        stores, fetches = ((slots != NOTHING).sum(axis=0) for slots in (self.stores, self.fetches))
+        always = np.full_like(stores, len(self.stores) // period)
+        fetches = always * len(self.fetching_phases(period)) if self.overlaps else fetches
+        return fetches + (always if self.hides_stores(period) else stores)
 
 
 def plan_copies(table: Table, allocation: Allocation, platform: Platform) -> list[Copies]:
