@@ -12,11 +12,14 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.tree_util import GetAttrKey
 
 from jaxpipe.errors import JaxpipeError, warn
+from jaxpipe.frontend.feedback import find_successors
 from jaxpipe.frontend.meshes import trace_for
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.settings import Settings, current_settings, is_debugging
+from jaxpipe.ir.memories import HOST_KIND, copied, is_host_type, is_offload
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import rewrite
 from jaxpipe.trees import Structure, argument_names, named_leaves, slashed
 
 _LARGE_CONSTANT = 2**20
@@ -95,16 +98,45 @@ class Traced:
 def trace_step(
     fn: Callable[..., Any], call: Call, options: Options, specs: Sequence[PartitionSpec]
 ) -> Traced:
-    """The program of `fn`, on the leaves of `call`, whose types have `specs` on Explicit axes."""
+    """The program of `fn`, on the leaves of `call`, whose types have `specs` on Explicit axes.
+
+    State that the step returns in host memory is taken there too, wherever it is now. So it is
+    built there, and the second call needs no new program.
+    """
+    traced = _trace(fn, call, call.in_host, options, specs)
+    if not traced.host_outputs:
+        return traced
+    successors = find_successors(traced.program, call.tree, traced.result_tree, scalars=True)
+    in_host = call.in_host.union(successors[i] for i in traced.host_outputs if i in successors)
+    if in_host == call.in_host:
+        return traced
+    try:
+        again = _trace(fn, call, in_host, options, specs)
+    except (TypeError, ValueError):  # The step doesn't fetch it, so it can't be fed back as it is.
+        return traced
+    return again if again.host_outputs == traced.host_outputs else traced
+
+
+def _trace(
+    fn: Callable[..., Any],
+    call: Call,
+    in_host: frozenset[int],
+    options: Options,
+    specs: Sequence[PartitionSpec],
+) -> Traced:
+    """`trace_step`, with the leaves at the positions `in_host` typed as in host memory."""
+    outputs: list[bool] = []
 
     def flat(*leaves: Any) -> Any:
-        args, kwargs = call.tree.unflatten(leaves)
+        typed = [copied(x, to_host=True) if i in in_host else x for i, x in enumerate(leaves)]
+        args, kwargs = call.tree.unflatten(typed)
         boxes = _attributes((args, kwargs))
         given = list(args)
         for position, _, value in call.static:
             given[position] = value
         result = fn(*given, **kwargs)
         _refuse_lost_mutation(fn, boxes, (args, kwargs), result)
+        outputs[:] = map(_is_in_host, jax.tree.leaves(result))
         return result
 
     types, will_be_cut = jax.tree.leaves(call.abstract), options.microbatches is not None
@@ -114,7 +146,18 @@ def trace_step(
         for position, (name, tree) in enumerate(call.arguments(fn))
         for path, _ in jax.tree_util.tree_leaves_with_path(tree)
     ]
-    return Traced(_with_constants_on_host(program), leaves, jax.tree.structure(result), mesh, specs)
+    if in_host:  # The copies in `flat` were only for the types.
+        given = {program.inputs[i] for i in in_host}
+        program = rewrite(
+            program, lambda _, op: op.inputs if is_offload(op) and op.inputs[0] in given else None
+        )
+    program, tree = _with_constants_on_host(program), jax.tree.structure(result)
+    host_outputs = frozenset(i for i, flag in enumerate(outputs) if flag)
+    return Traced(program, leaves, tree, mesh, specs, in_host, host_outputs)
+
+
+def _is_in_host(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and is_host_type(jax.typeof(leaf))
 
 
 def _attributes(tree: Any) -> dict[Any, Any]:
@@ -188,7 +231,9 @@ def describe_call(
         raise _bad_argument(fn, args, kwargs, static, error) from None
     if any(type(leaf) is int and not _fits_an_array(leaf) for leaf in leaves):
         raise _bad_argument(fn, args, kwargs, static, OverflowError())
-    return Call(tree, types, fixed, current_settings(), is_debugging()), leaves
+    kinds = [getattr(getattr(leaf, "sharding", None), "memory_kind", None) for leaf in leaves]
+    in_host = frozenset([i for i, kind in enumerate(kinds) if kind == HOST_KIND])
+    return Call(tree, types, fixed, current_settings(), is_debugging(), in_host), leaves
 
 
 def _bad_argument(
