@@ -8,6 +8,7 @@ check-tpu: $(TPU_VENV)/.compiler
 	$(TPU_VENV)/bin/python -m checks.accelerators tpu $(ARGS)
 
 check-gpu: $(GPU_VENV)/.compiler
+	$(GPU_VENV)/bin/python -m checks.kernels
 	$(GPU_VENV)/bin/python -m checks.accelerators gpu $(ARGS)
 	$(GPU_VENV)/bin/python -m checks.offloading
 

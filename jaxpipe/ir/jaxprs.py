@@ -34,6 +34,7 @@ from jaxpipe.ir.ops import (
     SplitStack,
     While,
 )
+from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Checkpoint, Op, Program, Tag, Value
 
 _CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "eval_jaxpr"})
@@ -144,8 +145,7 @@ class _Importer:
         if self.final and name == "add_any" and _is_on_fp8_state(eqn):
             maximum = jax.make_jaxpr(lax.max)(*(value.struct for value in args))
             return self.inline(maximum, args, tag, ops)
-        if name == "custom_partitioning" and not self.keep_layouts:
-            # Its rule is for XLA's partitioner. The function that it wraps means the same.
+        if name == "custom_partitioning" and not (self.keep_layouts or params["sharding_rule"]):
             return self.inline(params["call"], args, tag, ops)
         if name in _CALLS or (self.final and name in _CUSTOM_DERIVATIVES):
             called = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
@@ -213,6 +213,9 @@ class _Importer:
             return custom.with_bodies(self.program(params["call_jaxpr"]))
         if name in _ATTRIBUTED_CALLS and not self.keep_layouts:
             return op.specialized(Call).with_bodies(self.program(params["jaxpr"]))
+        if name == "custom_partitioning" and not self.keep_layouts:
+            body = replace(self, final=True).program(params["call"])
+            return Partitioned.of(op, body, self.platform)
         if name == "shard_map":
             body = replace(self, final=True).program(params["jaxpr"])
             return op.specialized(ShardMap).with_bodies(body)
