@@ -153,6 +153,35 @@ def test_without_a_pipeline_the_copies_stay_where_jax_has_them(scanned, microbat
     assert host.total == pytest.approx(offloaded / (microbatches or 1), rel=0.2)
 
 
+@pytest.mark.parametrize("plain", [False, True], ids=["traced", "plain"])
+def test_remat_offloads_in_a_loop_that_is_not_pipelined(plain):
+    loss, args = model(microbatches=2)
+    fn, options = gradient(loss, plain, microbatches=2)
+    step, _ = check(fn, jp.make_mesh(data=1), *args, remat=NAMED, **options)
+    assert step.plan(*args).host.copied == 2 * LAYERS * 2 * ROWS * HIDDEN * 4
+
+
+def test_remat_says_that_it_offloads_nothing_without_a_loop():
+    loss, args = model()
+    with pytest.warns(jp.JaxpipeWarning, match="remat offloads nothing"):
+        jp.parallelize(AbstractMesh((1,), ("data",)), remat=DOTS)(jax.grad(loss)).plan(*args)
+
+
+@pytest.mark.parametrize("around", ["cond", "shard_map"])
+def test_a_checkpoint_offloads_inside_a_cond_or_a_shard_map(around):
+    mesh, run = jp.make_mesh(data=2), jax.checkpoint(layer, policy=NAMED)
+    _, ([w, *_], x) = model(microbatches=2)
+
+    def loss(w, x):
+        if around == "cond":
+            return jax.lax.cond(x[0, 0] != 0, run, lambda x, w: x, x, w).mean()
+        specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
+        return jax.shard_map(run, mesh=mesh, **specs)(x, w).mean()
+
+    step, _ = check(jax.grad(loss), mesh, w, x, in_specs=(None, jax.P("data")))
+    assert step.plan(w, x).host.copied == 2 * ROWS * HIDDEN * 4
+
+
 @pytest.mark.parametrize(
     ("platform", "schedule", "policy", "forms"),
     [

@@ -204,6 +204,9 @@ class _Importer:
             # Layouts are jaxpipe's to choose, and these would name a mesh that isn't manual.
             given = [key for key in ("sharding", "out_sharding") if params.get(key) is not None]
             params = params | dict.fromkeys(given) if given else params
+            if params.get("memory_space") == jax.memory.Space.Host:
+                # JAX makes such filler for what only another branch of a `cond` offloads.
+                params = params | {"memory_space": jax.memory.Space.Device}
         effect = compat.has_effect(eqn)
         op = Op(
             inputs, outputs, tag, name=name, primitive=eqn.primitive, params=params, effect=effect

@@ -18,6 +18,7 @@ from typing import Any
 
 from jax import lax
 
+from jaxpipe.errors import warn
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.analysis import literal
 from jaxpipe.ir.dtypes import combines_by_max
@@ -31,12 +32,18 @@ from jaxpipe.ir.rewrite import Builder, free_values, prune, rewrite_each, substi
 from jaxpipe.ir.widen import widen
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.differentiate.plain import finish_plain_loop
+from jaxpipe.passes.differentiate.policies import ends_in_one_job, offloads
 from jaxpipe.passes.differentiate.vjp import VjpCache, trace_vjp, without_repeated_effects
 from jaxpipe.target.platform import Platform
 
 
 def run(compilation: Compilation) -> Compilation:
     program, remat = compilation.program, compilation.options.remat
+    if not program.find(Loop) and offloads(program.ops, remat):
+        warn(
+            "remat offloads nothing, since it applies to a micro-batch loop, and this step has "
+            "none. Pass microbatches, or give the policy to a jax.checkpoint in the model."
+        )
     rule = partial(_differentiate_loop, remat, compilation.target.platform)
     program = rewrite_each(program, PlainLoop, partial(finish_plain_loop, remat))
     return compilation.with_program(prune(rewrite_each(program, TracedLoop, rule)))
@@ -149,9 +156,7 @@ def _differentiate_loop(
             builder = Builder()
             body.cotangents[loss] = builder.call(lambda x, t=loss.dtype: [x.astype(t)], [seed], tag)
             body.backward += builder.ops
-        # The last chunk's backward job follows its forward job at once. Under remat, the backward
-        # job does both, and nothing has to be computed twice. A spanning one needs no stash then.
-        one_job = (bool(remat) or loop.spans) and number == last
+        one_job = number == last and ends_in_one_job(loop, remat)
         body.add_chunk(chunk, tag, False if one_job else remat, one_job)
 
     operands = {seed: loop.seed, **dict(zip(prologue.outputs, prepared, strict=True))}

@@ -4,18 +4,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import jax
 from jax import ad_checkpoint
 
-from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.loop import Loop, PlainLoop, Result
-from jaxpipe.ir.memories import HOST_KIND, change_memory
-from jaxpipe.ir.ops import Barrier, Constant, Scan
+from jaxpipe.ir.memories import change_memory
+from jaxpipe.ir.ops import Barrier, Scan
 from jaxpipe.ir.program import Op, Program, Role, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite, substitute
+from jaxpipe.passes.differentiate.policies import ends_in_one_job, verdict_on
 
 
 def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence[Value]:
@@ -34,7 +32,7 @@ def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence
     chunks = range(len(loop.placement))
     for chunk in chunks:
         forward, backward = jobs[Role.FORWARD, chunk], jobs[Role.BACKWARD, chunk]
-        if backward and chunk == chunks[-1] and (remat or loop.spans):
+        if backward and chunk == chunks[-1] and ends_in_one_job(loop, remat):
             # As in a traced loop, the last backward job then runs the forward ops too.
             if not _is_read_by_forward(forward, loop.body):
                 backward[:0] = [op.tagged(role=Role.BACKWARD) for op in forward]
@@ -99,7 +97,7 @@ def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
             stacks = tuple(value.stacked(op.length) for value in saved)
             first.append(op.with_bodies(saving, outputs=op.outputs + stacks))
             again.append(op.with_bodies(repeating, inputs=op.inputs + stacks))
-        elif isinstance(verdict := _verdict(op, remat), ad_checkpoint.Offloadable):
+        elif isinstance(verdict := verdict_on(op, remat), ad_checkpoint.Offloadable):
             offloads = [change_memory(value, True, op.tag) for value in op.outputs]
             first += [op, *offloads]
             for each in offloads:
@@ -123,19 +121,3 @@ def _split(scan: Scan, remat: Remat) -> tuple[Program, Program, list[Value]]:
     outputs = builder.inline(repeated, inputs, partial(replace, rematerialized=True))
     saving = Program(body.inputs, tuple(first), (*body.outputs, *saved))
     return saving, builder.program(inputs, outputs), saved
-
-
-def _verdict(op: Op, remat: Remat) -> bool | ad_checkpoint.Offloadable:
-    """Whether `remat` saves the results of `op`, or that it offloads them."""
-    if not callable(remat) or op.primitive is None or isinstance(op, Constant):
-        return False
-    types = [jax.core.ShapedArray(*value.type, value.weak) for value in op.inputs]
-    answer: Any = remat(op.primitive, *types, **op.params)
-    if not isinstance(answer, ad_checkpoint.Offloadable):
-        return answer is not ad_checkpoint.Recompute and bool(answer)
-    if answer.dst != HOST_KIND:
-        raise JaxpipeError(
-            f"remat would offload the result of {op.name} to {answer.dst} memory. Use {HOST_KIND}.",
-            where=op.tag.where,
-        )
-    return answer

@@ -22,9 +22,10 @@ from jaxpipe.ir.memories import (
     is_offload,
     is_pairwise,
 )
-from jaxpipe.ir.ops import Alias, Call, Iteration, While
+from jaxpipe.ir.ops import Alias, Call, Cond, Iteration, While
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, free_values
+from jaxpipe.sharding.ops import Guarded
 
 Flags = Sequence[bool]
 """For each of some values, whether it is in host memory."""
@@ -131,9 +132,10 @@ class _Settler:
             self.get(value, True, tag)
 
     def call(self, op: Op) -> None:
-        """The bodies of a `cond` or a call fetch what they need, and return it on the device."""
-        passed = [value not in self.on_device for value in op.body_operands()]
-        results = [False] * len(op.outputs)
+        """The bodies of a call or a `cond` fetch what they need. Branches end on the device."""
+        passed = [value in self.on_host for value in op.body_operands()]
+        has_branches = isinstance(op, Cond | Guarded)
+        results = [value in self.wanted and not has_branches for value in op.outputs]
         bodies = tuple(settle(body, passed, results) for body in op.bodies)
         index = [False] * (len(op.inputs) - len(passed))
         self.emit(replace(op, bodies=bodies), [*index, *passed], results)
