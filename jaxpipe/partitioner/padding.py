@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.ir.jaxprs import trace
-from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.loop import Loop, TracedLoop
 from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Iteration, While
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction, identity_of
@@ -115,9 +115,11 @@ class Padder:
 
     Attributes:
       made: The padded form of each value that is made or given in one.
+      in_loops: Likewise for the values in the bodies of micro-batch loops.
     """
 
     def __init__(self) -> None:
+        self.in_loops: dict[Value, Padded] = {}
         self._traces: dict[Hashable, Program] = {}
         self._bodies: dict[Hashable, Program] = {}
         self._touched: dict[Program, bool] = {}
@@ -150,7 +152,7 @@ class Padder:
 
     def add(self, op: Op) -> None:
         """Adds `op`, on padded forms if it `pads` and can run on them, and else as it is."""
-        if not (self.touches(op) and self.pads(op)):
+        if isinstance(op, TracedLoop) or not (self.touches(op) and self.pads(op)):
             self.builder.add(op)
         elif isinstance(op, Loop):
             self._loop(op)
@@ -337,6 +339,7 @@ class Padder:
                 operands[inner.made[value].value] = form.value
         for op in loop.body.ops:
             inner.add(op)
+        self.in_loops |= inner.made
 
         summands, totals = [], []
         for value, total, how in zip(loop.body.outputs, loop.outputs, loop.reductions, strict=True):

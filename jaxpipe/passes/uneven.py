@@ -1,62 +1,59 @@
-"""The pad pass: lets axes split the dimensions that they don't divide, and those that shift.
+"""Padding for the user's axes: which dimensions of a step get a gap, and which ops exchange edges.
 
-A dimension such as a vocabulary of 50,257, or the 255 tokens of `logits[:, :-1]`, gets a gap at its
-end. A slice, a pad or a window along a split dimension becomes a `Splice`, for which devices will
-exchange only edges, and an `argmax` along one becomes two reductions.
-
-The pass needs loops with their backward ops, so that no custom derivative hides what an op does
-along a dimension. It leaves them in the same form, and the step's inputs and outputs keep their
-shapes. Since no JAX array can be split unevenly, it changes what is requested of those.
+The pad pass applies this to the whole step. Before that, the cut applies it to a copy of a loop,
+only to time it.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jax.sharding import PartitionSpec
 
 from jaxpipe.frontend.specs import stated_dims, worth_padding
-from jaxpipe.ir.layout import Dims, Layout, Sizes, ways
+from jaxpipe.ir.layout import Dims, Layout, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, ShardMap
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, descendants
 from jaxpipe.ir.traits import Trait
+from jaxpipe.partitioner.dimensions import Dimension, Dimensions, global_ops
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.padding import Gaps, Padded, Padder, Padding, first_extreme
+from jaxpipe.partitioner.shifts import Rewriter, Shift, Window
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.pad.dimensions import Dimension, Dimensions, global_ops
-from jaxpipe.passes.pad.shifts import Rewriter, Shift, Window
-from jaxpipe.passes.rough import batch_inputs
 from jaxpipe.sharding.rules import rule_for
 
 _SHORTEST_SEARCHED = 8
 """With fewer entries on a device, gathering them for an `argmax` beats two all-reduces."""
 
 
-def run(compilation: Compilation) -> Compilation:
-    program, uneven = compilation.program, _uneven_values(compilation)
-    if not (given := list(_given_parts(compilation, uneven))):
-        return compilation
-    state = [program.inputs[i] for i in compilation.successors.values()]
+def padder_for(
+    compilation: Compilation, program: Program, batch: Collection[Value]
+) -> Padder | None:
+    """What rewrites `program`, or None if it can stay as it is.
+
+    Args:
+      compilation: Has the user's requests.
+      program: That of `compilation`, or a part of it with the same inputs.
+      batch: The inputs that hold the batch.
+    """
+    step = compilation.program
+    uneven = {step.inputs[i]: dims for i, dims in compilation.uneven_inputs.items()}
+    uneven |= {step.outputs[i]: dims for i, dims in compilation.uneven_outputs.items()}
+    uneven |= dict(_uneven_microbatches(compilation, program, batch))
+    if not (given := list(_given_parts(compilation, program, uneven))):
+        return None
+    state = [step.inputs[i] for i in compilation.successors.values()]
     padder = _StepPadder(program, Dimensions(program, given), uneven, state)
-    if not any(map(padder.touches, program.ops)):
-        return _with_stored_layouts(compilation)
-    return _with_stored_layouts(compilation).with_program(padder.rewritten(program))
+    return padder if any(map(padder.touches, program.ops)) else None
 
 
-def _uneven_values(compilation: Compilation) -> dict[Value, Dims]:
-    """The axes that the user wants on dimensions that they don't divide, for some values."""
-    program = compilation.program
-    found = {program.inputs[i]: dims for i, dims in compilation.uneven_inputs.items()}
-    found |= {program.outputs[i]: dims for i, dims in compilation.uneven_outputs.items()}
-    return found | dict(_uneven_microbatches(compilation))
-
-
-def _uneven_microbatches(compilation: Compilation) -> Iterator[tuple[Value, Dims]]:
+def _uneven_microbatches(
+    compilation: Compilation, program: Program, batch: Collection[Value]
+) -> Iterator[tuple[Value, Dims]]:
     """The axes that split the batch's rows are wanted on a micro-batch's too."""
-    program, target, batch = compilation.program, compilation.target, batch_inputs(compilation)
+    target = compilation.target
     for i, (value, layout) in enumerate(
         zip(program.inputs, compilation.requested_inputs, strict=True)
     ):
@@ -73,12 +70,12 @@ def _uneven_microbatches(compilation: Compilation) -> Iterator[tuple[Value, Dims
 
 
 def _given_parts(
-    compilation: Compilation, uneven: Mapping[Value, Dims]
+    compilation: Compilation, program: Program, uneven: Mapping[Value, Dims]
 ) -> Iterator[tuple[Dimension, int]]:
     """The counts of parts that specs, constraints and `shard_map`s ask for, without the ranks."""
-    program, target = compilation.program, compilation.target
+    step, target = compilation.program, compilation.target
     requested = *compilation.requested_inputs, *compilation.requested_outputs
-    each = zip((*program.inputs, *program.outputs), requested, strict=True)
+    each = zip((*step.inputs, *step.outputs), requested, strict=True)
     stated = [*uneven.items(), *((value, layout.dims) for value, layout in each if layout)]
     for op in global_ops(program, set()):
         if isinstance(op, Constraint):
@@ -93,53 +90,13 @@ def _given_parts(
                 yield (value, dim), ways(axes, target.sizes)
 
 
-def _with_stored_layouts(compilation: Compilation) -> Compilation:
-    """Moves the axes that don't divide a leaf to another of its dimensions, to save its memory.
-
-    A batch keeps its layout, since its axes decide how the whole model is split.
-    """
-    if not (compilation.uneven_inputs or compilation.uneven_outputs):
-        return compilation
-    program, sizes = compilation.program, compilation.target.sizes
-    inputs, outputs = list(compilation.requested_inputs), list(compilation.requested_outputs)
-    batch, state = batch_inputs(compilation), compilation.successors.values()
-    for i, dims in compilation.uneven_inputs.items():
-        value = program.inputs[i]
-        if i in state or (value.is_inexact and value not in batch):
-            inputs[i] = _stored(value, inputs[i], dims, sizes)
-    for i, dims in compilation.uneven_outputs.items():
-        outputs[i] = _stored(program.outputs[i], outputs[i], dims, sizes)
-    # A result like such a leaf, as its gradient is, need not be gathered either.
-    like = {program.inputs[i].shape: inputs[i] for i in compilation.uneven_inputs}
-    for i, value in enumerate(program.outputs):
-        layout = like.get(value.shape)
-        if layout and layout.sharded and not (outputs[i] or i in compilation.successors):
-            outputs[i] = layout.without(compilation.target.pipe_axis).on(None)
-    return replace(compilation, requested_inputs=inputs, requested_outputs=outputs)
-
-
-def _stored(value: Value, layout: Layout | None, uneven: Dims, sizes: Sizes) -> Layout:
-    """`layout`, with each `uneven` axis on another dimension if it divides one.
-
-    The first dimension comes last, since a stack of layers is cut along it.
-    """
-    assert layout is not None
-    dims = list(layout.dims)
-    others = [dim for dim in range(value.ndim) if not uneven[dim]]
-    for axis in sum(uneven, ()):
-        usable = [dim for dim in others if value.shape[dim] % ways((*dims[dim], axis), sizes) == 0]
-        if usable:
-            dims[min(usable, key=lambda d: (bool(dims[d]), d == 0, -value.shape[d]))] += (axis,)
-    return replace(layout, dims=tuple(dims))
-
-
 class _StepPadder(Padder):
     """Pads each dimension to a multiple of its count of parts, other than in the optimizer.
 
     Args:
       program: The step.
       dimensions: Its counts of parts.
-      uneven: As `_uneven_values` gives it.
+      uneven: For some values, the axes that are wanted on dimensions that they don't divide.
       state: The inputs that are fed back.
     """
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.relations import find_relations
-from jaxpipe.passes.pad.shifts import Shift, shifts_of
+from jaxpipe.partitioner.shifts import Shift, shifts_of
 from jaxpipe.sharding.rule import Factor
 
 Dimension = tuple[Value, int]
