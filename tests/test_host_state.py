@@ -145,6 +145,14 @@ def test_weights_in_host_memory_are_fetched_where_they_are_read(scanned):
     assert step.plan(*args).host.copied >= 4 * 2 * 4 * (8 * 8 + 8)
 
 
+def test_the_gradient_of_a_weight_in_host_memory_is_there_too():
+    def loss(params, batch):
+        return mlp_loss(jax.device_put(params, DEVICE), batch)
+
+    mesh = jp.make_mesh(pipe=2)
+    check(jp.value_and_grad(loss, microbatches=2), mesh, on_host(mlp([8] * 3), mesh), regression(4))
+
+
 def test_a_cond_and_a_loop_take_arrays_in_host_memory():
     def fn(table, x):
         def add_row(i, x):
