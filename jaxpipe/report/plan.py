@@ -87,8 +87,9 @@ class Plan(Figures):
         (False, True)
 
         Args:
-          after: "trace", "cut", "differentiate", "hoist", "span", "schedule", "place",
-            "partition", "overlay", "combine" or "lower". The last gives what every device runs.
+          after: "trace", "cut", "differentiate", "hoist", "regroup", "pad", "span", "schedule",
+            "place", "partition", "overlay", "combine" or "lower". The last gives what every device
+            runs.
 
         Returns:
           Text with one op on each line, followed by its role, chunk and rank.
