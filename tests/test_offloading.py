@@ -1,7 +1,7 @@
 """Activations that a checkpoint's policy offloads wait in host memory, and the plan counts them."""
 
 import dataclasses
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +95,22 @@ def test_the_offloaded_part_of_the_stash_is_in_host_memory(as_remat, scanned, pl
         if eqn.primitive.name == "scan" and "scan" not in around
     )
     assert sum(4 * var.aval.size for var in loop.outvars if in_host(var)) == 7 * SLOT
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["traced", "plain"])
+def test_a_named_input_of_a_layer_is_offloaded_also_at_a_cut(plain):
+    def loss(layers, x):
+        run = jax.checkpoint(lambda x, w: jnp.tanh(checkpoint_name(x, "hidden") @ w), policy=NAMED)
+        return jnp.mean(reduce(run, layers, x) ** 2)
+
+    fn, options = gradient(loss, plain)
+    step = jp.parallelize(
+        AbstractMesh((4,), ("pipe",)), schedule="eager_1f1b", span=False, hardware="h100", **options
+    )
+    plan = step(fn).plan([normal(0, HIDDEN, HIDDEN)] * LAYERS, normal(1, 8 * ROWS, HIDDEN))
+    assert plan.host.stash == 7 * SLOT
+    # Two slots, and the hand-offs that are on their way.
+    assert max(rank.stash for rank in plan.ranks) <= 3 * SLOT
 
 
 @pytest.mark.parametrize("schedule", ["eager_1f1b", "interleaved", "zb_v"])
