@@ -372,8 +372,8 @@ def test_a_pinned_result_keeps_its_layout_even_if_it_looks_like_state():
     assert y.sharding.spec == P(None, "data")
 
 
-def test_a_microbatch_that_cant_be_split_evenly_is_replicated():
-    args, mesh = (mlp([8] * 3), regression(6)), jp.make_mesh(pipe=2, data=2)
+def test_a_microbatch_with_fewer_rows_than_shards_is_replicated():
+    args, mesh = (mlp([8] * 3), regression(2)), jp.make_mesh(pipe=2, data=2)
     with pytest.warns(jp.JaxpipeWarning, match="all do the same work"):
         check_gradient(mlp_loss, mesh, *args, microbatches=2, in_specs=(None, P("data")))
 
@@ -384,7 +384,6 @@ def test_a_microbatch_that_cant_be_split_evenly_is_replicated():
         (P("tensor"), "'tensor', which the mesh lacks"),
         (P("model", "model"), "twice"),
         (P(None, None, "model"), "has 2 dimensions"),
-        (P(None, "model"), "length 3, which the 2 devices"),
     ],
 )
 def test_a_bad_spec_is_refused_with_the_leafs_path(spec, words):

@@ -1,5 +1,8 @@
 """Slices, pads, rolls and windows along a split dimension exchange only their edges."""
 
+import importlib
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,3 +131,30 @@ def test_shifted_logits_are_computed_once():
     step, _ = check(fn, jp.make_mesh(seq=4), *args, in_specs=(P(), SEQUENCE, SEQUENCE))
     ours, whole = (f.lower(*args).compile().cost_analysis()["flops"] for f in (step, jax.jit(fn)))
     assert ours <= 1.2 * whole / 4
+
+
+@pytest.mark.parametrize("as_kernel", [False, True])
+def test_attention_gathers_only_keys_and_values(as_kernel):
+    """Queries and keys both offer their axis to the scores, forwards and backwards."""
+    attend = jax.nn.dot_product_attention
+    attend = jp.as_kernel(attend) if as_kernel else attend
+
+    def loss(w, x):
+        q, k, v = ((x @ each).reshape(*x.shape[:2], -1, 16) for each in w)
+        return jnp.sum((x + attend(q, k, v).reshape(x.shape)) ** 2)
+
+    mesh = AbstractMesh((8,), ("seq",), axis_types=(AxisType.Auto,))
+    w = [jax.ShapeDtypeStruct((64, n), "float32") for n in (64, 16, 16)]
+    step = jp.parallelize(mesh, in_specs=(P(), SEQUENCE), hardware="h100")
+    x = jax.ShapeDtypeStruct((2, 32768, 64), "float32")
+    plan = step(jp.value_and_grad(loss, microbatches=2)).plan(w, x)
+    keys, scores = 2 * 32768 * 16 * 4, 4 * 4096 * 32768 * 4
+    assert sum(each.sent for each in plan.collectives) <= 6 * keys
+    assert not as_kernel or plan.memory.total < scores / 10
+
+
+@pytest.mark.slow
+def test_llama_with_131072_tokens_fits_on_64_h100s(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    plan = importlib.import_module("long_context").plan()
+    assert plan.fits and plan.mfu > 0.3

@@ -165,3 +165,14 @@ def test_the_ranks_must_divide_what_names_them():
     step = jp.parallelize(jp.make_mesh(pipe=2), in_specs=P("pipe"))(jnp.sin)
     with pytest.raises(jp.JaxpipeError, match="leave 'pipe' out"):
         step(np.ones(3))
+
+
+def test_the_cut_prices_a_padded_head_as_split():
+    def layers_of_rank_0(vocabulary):
+        params = jax.eval_shape(lambda: stacked(transformer(8, 512, vocabulary=vocabulary)))
+        specs = jp.rules({"embed": P("model"), "head": P(None, "model")}), None
+        mesh, fn = abstract_mesh(pipe=2, model=8), jp.value_and_grad(lm_loss, microbatches=8)
+        step = jp.parallelize(mesh, in_specs=specs, hardware="h100", span=False)(fn)
+        return step.plan(params, tokens(64, 512)).ranks[0].chunks[0].layers
+
+    assert layers_of_rank_0(16383) == layers_of_rank_0(16384)

@@ -5,7 +5,8 @@ their choices first. So they run the partitioner on a copy of the body, only to 
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jaxpipe.ir.layout import Sizes, ways
@@ -19,14 +20,33 @@ from jaxpipe.partitioner.localize import localize_body
 from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
 from jaxpipe.partitioner.scope import Context
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.uneven import padder_for
 
 
 @dataclass(frozen=True)
 class Rough:
-    """One device's view of `loop`, which stands for a loop in the program of `compilation`."""
+    """One device's view of `loop`, which stands for a loop in the program of `compilation`.
+
+    Attributes:
+      forms: For a view that is `padded`, the value that stands for each one that has gaps.
+    """
 
     compilation: Compilation
     loop: Loop
+    forms: Mapping[Value, Value] = field(default_factory=dict)
+
+    def padded(self) -> "Rough":
+        """The view as the pad pass will leave the loop, for a pass that comes before that one."""
+        compilation, count = self.compilation, len(self.loop.body.outputs)
+        sums = {"outputs": self.loop.outputs[:count], "reductions": self.loop.reductions[:count]}
+        loop = self.loop.specialized(Loop, **sums)
+        ops = *ancestors(compilation.program.ops, loop.inputs), loop
+        program = Program(compilation.program.inputs, ops, loop.outputs)
+        if not (padder := padder_for(compilation, program, batch_inputs(compilation))):
+            return self
+        program = padder.rewritten(program)
+        forms = {value: form.value for value, form in padder.in_loops.items()}
+        return Rough(compilation.with_program(program), program.find(Loop)[-1], forms)
 
     @cached_property
     def _inferred(self) -> Inferred:
@@ -47,6 +67,7 @@ class Rough:
 
     def nbytes(self, value: Value) -> int:
         """The size of `value` on a device of one rank. One that the loop lacks is whole."""
+        value = self.forms.get(value, value)
         if value not in self._inferred.dims:
             return value.nbytes
         layout = self._inferred.layout(value).without(self.compilation.target.pipe_axis)
@@ -56,6 +77,7 @@ class Rough:
         """How much of `value` a device sends to another rank."""
         links, axis = self.compilation.target.timer.links, self.compilation.target.pipe_axis
         assert axis is not None
+        value = self.forms.get(value, value)
         layout = travelling_layout(
             value, self._inferred.layout(value).without(axis), links, axis, self._sizes
         )

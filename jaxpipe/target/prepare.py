@@ -1,13 +1,13 @@
 """Rewrites that bring a program closer to what a chip runs, before its kernels are found."""
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from jaxpipe.ir.ops import Collective, Constant, Scan
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import free_values
+from jaxpipe.ir.rewrite import ancestors, descendants, free_values
 from jaxpipe.ir.scopes import declared_kernel
 
 
@@ -67,16 +67,19 @@ def _with_declared_kernels(program: Program, masks: Collection[Value] = ()) -> P
     real kernel would never store those `masks`, so they become constants that no kernel reads.
     """
 
+    def call(op: Op) -> object:
+        return (kernel := declared_kernel(op.tag.scope)) and (kernel, op.tag.role, op.tag.chunk)
+
     def key(op: Op) -> object:
-        is_member = not isinstance(op, Collective | Declared)
-        return is_member and (k := declared_kernel(op.tag.scope)) and (k, op.tag.role, op.tag.chunk)
+        return not isinstance(op, Collective | Declared) and call(op)
 
     if not masks and not any(map(key, program.ops)):
         return program
     # Passes put constants wherever is handy, which must not split a kernel in two.
     ops: list[Op] = [op for op in program.ops if isinstance(op, Constant)]
     masks, constants = set(masks), {op.outputs[0] for op in ops}
-    others = (op for op in program.ops if not isinstance(op, Constant))
+    calls = itertools.groupby((op for op in program.ops if not isinstance(op, Constant)), call)
+    others = [op for inside, run in calls for op in (_reshards_outside([*run]) if inside else run)]
     for is_kernel, group in itertools.groupby(others, key):
         if not is_kernel:
             ops += (_without_masks(op, masks) if isinstance(op, Scan) else op for op in group)
@@ -88,6 +91,23 @@ def _with_declared_kernels(program: Program, masks: Collection[Value] = ()) -> P
         else:
             ops.append(kernel)
     return program.with_ops(ops)
+
+
+def _reshards_outside(ops: Sequence[Op]) -> list[Op]:
+    """The ops of a kernel, with its operands' reshards first and its results' last.
+
+    The partitioner puts a reshard right before its reader, such as a gather of attention's values
+    after the scores. A real kernel would have all its operands before it starts.
+    """
+    heavy, reshards = (
+        {op for op in ops if op.is_expensive},
+        [x for x in ops if isinstance(x, Collective)],
+    )
+    computed = descendants(ops, (value for op in heavy for value in op.outputs))
+    first = set(ancestors(ops, (), also=[op for op in reshards if computed.isdisjoint(op.inputs)]))
+    inside = first.union(ancestors(ops, (), also=heavy))
+    after = descendants(ops, (v for op in reshards if op not in inside for v in op.outputs))
+    return sorted(ops, key=lambda op: (op not in first, not after.isdisjoint(op.outputs)))
 
 
 def _declared(members: tuple[Op, ...], program: Program, masks: Collection[Value]) -> Declared:

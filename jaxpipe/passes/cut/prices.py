@@ -98,7 +98,8 @@ class Prices:
 
     @cached_property
     def _rough(self) -> Rough:
-        return Rough(self._compilation, self._loop.with_bodies(self._plain(self._loop.body)))
+        loop = self._loop.with_bodies(self._plain(self._loop.body))
+        return Rough(self._compilation, loop).padded()
 
     @cached_property
     def _seconds(self) -> dict[Op, float]:
