@@ -138,7 +138,8 @@ class Experts:
             tuple(array(value, scope.inferred(value, op.tag)) for value in op.outputs),
             tuple(scope.context.sizes.items()),
             scope.excluded_axis(op.tag),
-            True,
+            may_defer=True,
+            is_product=True,
         ).split
 
     def _row_by_row(self, op: Op) -> bool:

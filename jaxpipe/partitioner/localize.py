@@ -122,7 +122,8 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
     """An op is split as the solver says. Without a rule, it runs on replicated operands."""
     context, rank = scope.context, scope.rank(op.tag)
     seen = [scope.as_seen_from(scope.seen(value, op.tag), rank) for value in op.inputs]
-    trivial = not any(layout.partial or layout.sharded for layout in seen)
+    chosen = context.inferred.splits.get(op)
+    trivial = not (chosen or any(layout.partial or layout.sharded for layout in seen))
     trivial &= not any(value in context.inferred.dims for value in op.outputs)
     if trivial or (rule := rule_for(op)) is None:
         if any(layout.sharded for layout in seen):
@@ -142,10 +143,13 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
         mesh=tuple(context.sizes.items()),
         excluded=scope.excluded_axis(op.tag),
         may_defer=may_defer,
+        is_product=op.is_expensive,
+        chosen=None if chosen is None else tuple(chosen.items()),
     )
     split, targets, results = choose(tuple(rule.lengths(op).items()))
     if isinstance(op, Splice) and not are_whole(split.get(op.dim, ())):
         split, targets, results = choose(tuple((rule.lengths(op) | {op.dim: 1}).items()))
+    context.splits[op] = split
     inputs = _operands(scope, op, [layout.on(rank) for layout in targets])
     if isinstance(op, Splice) and op.dim in split:
         made = scope.own[op.outputs[0]] = scope.local(op.outputs[0], results[0].on(rank))

@@ -21,6 +21,7 @@ from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
 from jaxpipe.partitioner.relations import Relation, alike, find_relations
 from jaxpipe.partitioner.spread import Closed, Spread, closing
 from jaxpipe.sharding.reshapes import blocked, is_plain_reshape
+from jaxpipe.sharding.rule import Split
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Inferred:
       fsdp_axes: The axes that split weights only to save memory, so that each use gathers them.
       at_rest: The axes that split some values only until a loop or a scan reads them.
       hoisted: The inputs of loops and scans whose operands are resharded before those start.
+      splits: How to split some ops. The solver decides for the others.
     """
 
     sizes: Sizes
@@ -68,6 +70,7 @@ class Inferred:
     fsdp_axes: Collection[str] = ()
     at_rest: Collection[str] = ()
     hoisted: Collection[Value] = ()
+    splits: Mapping[Op, Split] = field(default_factory=dict)
 
     def layout(self, value: Value) -> Layout:
         dims = self.dims.get(value)
@@ -153,14 +156,16 @@ def _spread_given(
     spread.dims |= {v: refined_dims(dims, sizes) for v, (dims, _) in pins.items() if any(dims)}
     closed = {value: dims for value, (_, dims) in pins.items()} | closing(given)
     spread.dims |= {value: given[value] for value in requests.batch if value in given}
+    spread.run(relations, batch_axes, closed, larger_first=True)
     spread.run(relations, batch_axes, closed)
     activations = set(spread.dims)
     spread.dims |= given
     # Cheap ops go first, so that a gradient has its weight's layout before the product that makes
     # the gradient offers another.
     others = set(sizes) - {requests.pipe_axis}
-    spread.run([relation for relation in relations if relation.is_cheap], others, closed)
-    spread.run(relations, others, closed)
+    cheap = [relation for relation in relations if relation.is_cheap]
+    spread.run(cheap, others, closed, larger_first=True)
+    spread.run(relations, others, closed, larger_first=True)
     return activations
 
 

@@ -18,6 +18,7 @@ from jaxpipe.partitioner.hand_offs import travelling_layout
 from jaxpipe.partitioner.propagate import Inferred
 from jaxpipe.sharding.ops import FromRank, Reshard, Send
 from jaxpipe.sharding.reshards import Move, plan
+from jaxpipe.sharding.rule import Split
 from jaxpipe.sharding.solver import Array, reshard_bytes
 from jaxpipe.target.links import Links
 
@@ -34,6 +35,8 @@ class Context:
     """Collects an op for each primitive that had no rule, and a sharded operand."""
     resharded: dict[Value, set[Move]] = field(default_factory=lambda: defaultdict(set))
     """Collects the moves that were made of each value."""
+    splits: dict[Op, Split] = field(default_factory=dict)
+    """Collects how each primitive was split."""
 
     @property
     def sizes(self) -> Sizes:

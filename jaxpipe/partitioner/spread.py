@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from jaxpipe.ir.layout import Axes, Dims, Sizes, ways
 from jaxpipe.ir.program import Value
 from jaxpipe.partitioner.contests import Contest, contest_in
+from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.relations import Relation
 from jaxpipe.sharding.reshapes import is_plain_reshape, reshaped
-from jaxpipe.sharding.rule import Factor
+from jaxpipe.sharding.rule import Factor, Factors
 
 Closed = Mapping[Value, Collection[int]]
 """For some values, the dimensions that take no more axes."""
@@ -36,8 +37,13 @@ class Spread:
         relations: Sequence[Relation],
         axes: Collection[str],
         closed: Closed,
+        larger_first: bool = False,
     ) -> None:
-        """Spreads `axes` as far as they go, but not into the `closed` dimensions of values."""
+        """Spreads `axes` as far as they go, but not into the `closed` dimensions of values.
+
+        With `larger_first`, they don't pass from a small array to a large one that it is only
+        broadcast to. A split bias is then gathered, and doesn't split the activations.
+        """
         touching, given = self.touching, set(relations)
         due = given & {
             relation
@@ -48,7 +54,7 @@ class Spread:
         waiting: dict[Relation, Contest] = {}
 
         def step(relation: Relation, allowed: Collection[str]) -> None:
-            changed = self._step(relation, allowed, closed)
+            changed = self._step(relation, allowed, closed, larger_first)
             for value in (*changed, *self._through_reshape(relation, allowed, closed)):
                 due.update(given.intersection(touching[value]))
             due.discard(relation)
@@ -79,7 +85,9 @@ class Spread:
         for axis in axes if len(axes) > 1 else ():
             self.add(value, (axis,), order)
 
-    def _step(self, relation: Relation, allowed: Collection[str], closed: Closed) -> list[Value]:
+    def _step(
+        self, relation: Relation, allowed: Collection[str], closed: Closed, larger_first: bool
+    ) -> list[Value]:
         """Makes the values of `relation` agree where they can, and returns those that changed."""
         (first, labels), *others = *relation.results, *relation.operands
         dims = self.dims.get(first)
@@ -92,7 +100,7 @@ class Spread:
             *sorted(relation.operands, key=lambda x: x[0] not in self.weights),
         ]
         split: dict[Factor, Axes] = {}
-        for value, factors in arrays:
+        for value, factors in _leading(relation, arrays) if larger_first else arrays:
             for axes, factor in zip(self.dims.get(value, ()), factors, strict=False):
                 if factor is not None and axes:
                     taken = [axis for held in split.values() for axis in held]
@@ -148,3 +156,15 @@ class Spread:
                 break
             held += (axis,)
         return held
+
+
+def _leading(
+    relation: Relation, arrays: Sequence[tuple[Value, Factors]]
+) -> Sequence[tuple[Value, Factors]]:
+    """`arrays`, less what is broadcast, a reduction's result, and a scatter's indices."""
+    op, largest = relation.op, max(value.size for value, _ in arrays)
+    if op and (op.has(Trait.ELEMENTWISE | Trait.REDUCES) or op.name == "broadcast_in_dim"):
+        return [each for each in arrays if each[0].size == largest]
+    if op and op.has(Trait.SCATTERS):
+        return [each for each in arrays if each[0] is not op.inputs[1]]
+    return arrays

@@ -105,8 +105,9 @@ class Rough:
 def batch_inputs(compilation: Compilation) -> list[Value]:
     """The inputs that hold the batch: those whose rows a loop splits.
 
-    Without a loop, the batch is guessed among the arguments whose rows are sharded. The guess
-    prefers an argument that isn't state, then one with few leaves, then a late one.
+    Without a loop, the batch is guessed among the arguments whose rows are sharded, and
+    those with sharded integers, such as tokens. The guess prefers an argument that isn't state,
+    then one with few leaves, then a late one.
     """
     program, leaves = compilation.program, compilation.traced.leaves
     if compilation.batch:
@@ -118,7 +119,11 @@ def batch_inputs(compilation: Compilation) -> list[Value]:
         return [v for v in program.inputs if v in sources and v.ndim and v.shape[0] in rows]
     sizes = Counter(leaf.argument for leaf in leaves)
     state = {leaves[i].argument for i in compilation.successors.values()}
-    each = zip(leaves, compilation.requested_inputs, strict=True)
-    sharded = {leaf.argument for leaf, layout in each if layout and any(layout.dims[:1])}
+    each = zip(program.inputs, leaves, compilation.requested_inputs, strict=True)
+    sharded = {
+        leaf.argument
+        for value, leaf, layout in each
+        if layout and any(layout.dims[:1] if value.is_inexact else layout.dims)
+    }
     best = min(sharded, key=lambda n: (n in state, sizes[n], -n), default=None)
     return [v for v, leaf in zip(program.inputs, leaves, strict=True) if leaf.argument == best]

@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from jaxpipe.ir.layout import Axes, Layout, Sizes, ways
 from jaxpipe.sharding import reshards
-from jaxpipe.sharding.rule import Factor, Rule, Split, operand_layout, result_layout
+from jaxpipe.sharding.rule import Factor, Factors, Rule, Split, operand_layout, result_layout
 
 _LATER = 0.999
 """Of two equal reshards, take the later one: by then it may be shared, or not needed."""
+
+_Offer = tuple[Factor, Axes]
 
 
 class Array(NamedTuple):
@@ -48,8 +50,16 @@ def solve(
     mesh: tuple[tuple[str, int], ...],
     excluded: str | None,
     may_defer: bool,
+    is_product: bool = False,
+    chosen: tuple[_Offer, ...] | None = None,
 ) -> Solution:
     """The split that sends the fewest bytes, now and to bring the results to their goals.
+
+    A split that the arrays agree on is kept if the operands are ready for it. Its partial results
+    may look dear here, but a gradient is reduced only once in a step. If an operand has to move,
+    any split may win, so the smaller operands move. A product is the exception. It keeps what is
+    agreed, since one op's cost would often favour gathering the batch over gathering a weight. And
+    it is split over as many devices as its arrays are.
 
     Args:
       rule: The op's rule.
@@ -60,70 +70,84 @@ def solve(
       excluded: An axis that the op may not use.
       may_defer: Whether a partial result could stay partial for a while. If so, partial operands
         stay partial even where that saves nothing yet.
+      is_product: Whether the op's arithmetic matters more than its bytes.
+      chosen: The split, if only what stays partial is left to decide.
     """
     sizes = dict(mesh)
 
-    def price(option: Solution) -> tuple[float, int, int]:
-        now = sum(
+    def now(option: Solution) -> float:
+        return sum(
             min(reshard_bytes(array, source, target, sizes) for source in array.layouts)
             for array, target in zip(operands, option.operands, strict=True)
         )
+
+    def price(option: Solution) -> tuple[int, float, int, bool]:
         later = sum(
             reshard_bytes(array, source, array.layouts[0], sizes)
             for array, source in zip(results, option.results, strict=True)
         )
         kept = any(layout.partial for layout in option.operands)
         parts = math.prod(ways(axes, sizes) for axes in option.split.values())
-        return now + later * (1.001 if kept and not may_defer else _LATER), -parts, kept
+        sent = now(option) + later * (1.001 if kept and not may_defer else _LATER)
+        return -parts if is_product else 0, sent, -parts, kept
 
-    splits = _splits(rule, dict(lengths), operands, results, sizes, excluded)
-    return min(
-        (x for split in splits for x in _options(rule, split, operands, excluded)), key=price
+    def best(splits: Iterable[Split]) -> Solution:
+        options = (x for split in splits for x in _options(rule, split, operands, excluded))
+        return min(options, key=price)
+
+    if chosen is not None and all(dict(lengths)[f] % ways(x, sizes) == 0 for f, x in chosen):
+        return best([dict(chosen)])
+    held = _offers(operands, rule.operands, dict(lengths), sizes, excluded)
+    inferred = _offers(results, rule.results, dict(lengths), sizes, excluded)
+    splits, agreed = list(_splits([*held, *inferred])), _agreed(held, inferred)
+    found = best(
+        split
+        for split in splits
+        if all(split.get(factor, ())[: len(axes)] == axes for factor, axes in agreed.items())
     )
+    return best(splits) if agreed and not is_product and now(found) else found
 
 
-def _splits(
-    rule: Rule,
-    lengths: dict[Factor, int],
-    operands: Sequence[Array],
-    results: Sequence[Array],
+def _offers(
+    arrays: Sequence[Array],
+    labels: Sequence[Factors],
+    lengths: Mapping[Factor, int],
     sizes: Sizes,
     excluded: str | None,
-) -> Iterator[Split]:
-    """Every way to give factors the axes that some operand or result has there."""
+) -> list[_Offer]:
+    """The axes that `arrays` have on each factor, and each shorter run of them."""
+    return [
+        (factor, axes[:count])
+        for array, factors in zip(arrays, labels, strict=True)
+        for factor, axes in zip(factors, array.layouts[0].dims, strict=True)
+        for count in range(1, len(axes) + 1)
+        if factor is not None
+        and excluded not in axes[:count]
+        and lengths[factor] % ways(axes[:count], sizes) == 0
+    ]
 
-    def offers(arrays: Sequence[Array], labels: Sequence[Sequence[Factor]]) -> list[tuple]:
-        return [
-            (factor, axes[:count])
-            for array, factors in zip(arrays, labels, strict=True)
-            for factor, axes in zip(factors, array.layouts[0].dims, strict=True)
-            for count in range(1, len(axes) + 1)
-            if factor is not None
-            and excluded not in axes[:count]
-            and lengths[factor] % ways(axes[:count], sizes) == 0
-        ]
 
-    held, inferred = offers(operands, rule.operands), offers(results, rule.results)
-    choices: dict[Factor, dict[Axes, None]] = {}
-    for factor, axes in (*held, *inferred):
-        choices.setdefault(factor, {(): None})[axes] = None
-
-    # A split that an operand shares with a result's goal or with another operand is kept. Judged by
-    # one op's cost alone, gathering the batch would often look cheaper than gathering a weight.
-    settled: dict[Factor, Axes] = {}
+def _agreed(held: Sequence[_Offer], inferred: Sequence[_Offer]) -> Split:
+    """The splits that an operand shares with a result's goal or with another operand."""
+    found: dict[Factor, Axes] = {}
     for factor, axes in held:
         rivals = [other for other, theirs in held if other != factor and set(theirs) & set(axes)]
         agreed = (factor, axes) in inferred or (held.count((factor, axes)) > 1 and not rivals)
-        taken = {axis for other, theirs in settled.items() if other != factor for axis in theirs}
+        taken = {axis for other, theirs in found.items() if other != factor for axis in theirs}
         if agreed and taken.isdisjoint(axes):
-            settled[factor] = axes
+            found[factor] = axes
+    return found
 
+
+def _splits(offers: Sequence[_Offer]) -> Iterator[Split]:
+    """Every way to take some of `offers`."""
+    choices: dict[Factor, dict[Axes, None]] = {}
+    for factor, axes in offers:
+        choices.setdefault(factor, {(): None})[axes] = None
     for picked in itertools.product(*choices.values()):
-        split = {factor: axes for factor, axes in zip(choices, picked, strict=True) if axes}
         used = [axis for axes in picked for axis in axes]
-        keeps = all(split.get(factor, ())[: len(axes)] == axes for factor, axes in settled.items())
-        if keeps and len(set(used)) == len(used):
-            yield split
+        if len(set(used)) == len(used):
+            yield {factor: axes for factor, axes in zip(choices, picked, strict=True) if axes}
 
 
 def _options(

@@ -3,8 +3,9 @@
 It needs ops and state with their ranks. The partitioner's `propagate` first infers a layout for
 every value from the few that the user gave. `localize` then rewrites op by op, and reshards an
 operand wherever it isn't in the layout that its op needs. If that puts reshards into a loop that
-could be made once, it runs a second time. The pass leaves every value with a layout,
-and fills in `input_layouts`, `output_layouts` and `unruled`.
+could be made once, it runs a second time. So it does if `refine` finds cheaper places for
+reshards. The pass leaves every value with a layout, and fills in `input_layouts`, `output_layouts`
+and `unruled`.
 """
 
 from collections.abc import Sequence
@@ -15,10 +16,12 @@ from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.parts import coarsened_layout
 from jaxpipe.ir.program import Program
+from jaxpipe.partitioner.costs import improves
 from jaxpipe.partitioner.hoisting import Room, hoist_reshards
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize
 from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
+from jaxpipe.partitioner.refine import alternatives
 from jaxpipe.partitioner.scope import Context
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.partition.waste import warn_of_idle_axes, warn_of_small_microbatches
@@ -32,7 +35,11 @@ def run(compilation: Compilation) -> Compilation:
     first = _localize(compilation, inferred)
     resharded = first.context.resharded
     better = hoist_reshards(program, inferred, resharded, compilation.room)
-    program, inputs, outputs, context = _localize(compilation, better) if better else first
+    found = _localize(compilation, better) if better else first
+    others = alternatives(program, found.program, found.context, target.timer)
+    tries = (_localize(compilation, each) for each in others)
+    cheaper = (each for each in tries if improves(each.program, found.program, target.timer))
+    program, inputs, outputs, context = next(cheaper, found)
 
     for name, op in context.unruled.items():
         warn(
