@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxpipe.ir.layout import Axes, Dims, Sizes, ways
 from jaxpipe.ir.program import Value
-from jaxpipe.partitioner.contests import Contest, contest_in
 from jaxpipe.ir.traits import Trait
+from jaxpipe.partitioner.contests import Contest, contest_in
 from jaxpipe.partitioner.relations import Relation
 from jaxpipe.sharding.reshapes import is_plain_reshape, reshaped
 from jaxpipe.sharding.rule import Factor, Factors
