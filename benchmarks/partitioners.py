@@ -46,7 +46,7 @@ def without_pipeline(seed: int) -> Case | None:
     """The seed's case, for one pass over its whole batch. None if nothing is split."""
     case = draw(seed)
     mesh = {axis: size for axis, size in case.mesh.items() if axis != "pipe"}
-    case = replace(case, mesh=mesh, plain=None, explicit_axes=False)
+    case = replace(case, mesh=mesh, plain=None, explicit_axes=False, uneven_specs=False)
     case = replace(case, specs=layouts.draw_specs(Dice(seed, "specs"), case))
     sizes = [mesh[axis] for spec in case.specs.values() for axes in spec for axis in axes]
     return case if math.prod(sizes) > 1 else None

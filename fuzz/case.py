@@ -110,7 +110,13 @@ class Case:
     span: bool | str
     layout: str
     specs_as_rules: bool
-    zero_axis: str | None
+    zero_axis: str | tuple[str, ...] | None
+    fsdp_gather: str | None
+    """If it is given, `zero_axis` is passed as `fsdp_axis`."""
+    uneven_specs: bool
+    """Whether specs keep the axes that don't divide their dimension."""
+    state_in_host: bool
+    """Whether the step fetches the optimizer's state from host memory, and returns it there."""
     remat: bool | str
     donate: bool
     feed: str

@@ -7,7 +7,7 @@ from fuzz import layouts
 from fuzz.blocks import BLOCKS, RAGGED
 from fuzz.case import Case, Layer, Model, Plain
 from fuzz.dice import Dice
-from fuzz.model import AUX, LABEL_LOOKUPS, REDUCTIONS, WRAPPERS
+from fuzz.model import AUX, LABEL_LOOKUPS, POLICIES, REDUCTIONS, WRAPPERS
 from fuzz.optimizers import OPTIMIZERS
 from fuzz.schedules import draw_schedule
 
@@ -17,7 +17,10 @@ HEADS = "softmax", "tied", "regression"
 OPTIONS: dict[str, dict] = {
     "explicit_axes": {False: 9, True: 1},
     "specs_as_rules": {False: 1, True: 1},
-    "remat": {False: 6, True: 2, "dots_saveable": 1, "dots_with_no_batch_dims_saveable": 1},
+    "remat": {False: 6, True: 2} | dict.fromkeys(POLICIES, 1),
+    "fsdp_gather": {None: 3, "auto": 1, "step": 1, "job": 1},
+    "uneven_specs": {False: 1, True: 1},
+    "state_in_host": {False: 7, True: 1},
     "hardware": {None: 2, "h100": 1, "v5p": 1},
     "slow_network": {False: 1, True: 1},
     "span": {"auto": 1, False: 1, True: 2},
@@ -57,7 +60,7 @@ def draw(seed: int) -> Case:
     if options["dtype"] == "float16":  # Small gradients would underflow without a scale.
         options["scaling"] = dice.pick(["fixed", "dynamic"])
     skips = options["scaling"] == "dynamic" or OPTIMIZERS[options["optimizer"]].skips
-    can_zero = [axis for axis in mesh if axis != "pipe"]
+    others = tuple(axis for axis in mesh if axis != "pipe")
     case = Case(
         seed=seed,
         plain=None,
@@ -68,7 +71,7 @@ def draw(seed: int) -> Case:
         schedule=schedule,
         chunks=chunks,
         cut=_cut(dice, model, total),
-        zero_axis=dice.pick(can_zero) if can_zero and dice.chance(0.3) else None,
+        zero_axis=dice.pick([*others, others]) if others and dice.chance(0.45) else None,
         overflow=skips and dice.chance(0.5),
         **options,
     )

@@ -50,12 +50,13 @@ def dividing(spec: Sequence[tuple[str, ...]], shape: Sequence[int], mesh: dict[s
 
 
 def draw_specs(dice: Dice, case: Case) -> dict[str, Spec]:
-    """Specs in the style of `case.layout`, less the axes that wouldn't divide their dimension."""
+    """Specs in the style of `case.layout`."""
     batch = dict.fromkeys(["batch/tokens", "batch/mask"], (case.rows, case.model.length))
     specs = {}
     for path, shape in (case.model.shapes() | batch).items():
         if (wanted := _wanted(dice, case, path, len(shape))) is not None:
-            specs[path] = dividing(on_mesh(wanted, case.mesh), shape, case.mesh)
+            spec = on_mesh(wanted, case.mesh)
+            specs[path] = spec if case.uneven_specs else dividing(spec, shape, case.mesh)
     return specs
 
 

@@ -22,14 +22,20 @@ def _with_metadata(fn: Callable[..., Any]) -> Callable[..., Any]:
     return annotated
 
 
+_policies = jax.checkpoint_policies
+POLICIES: dict[str, Any] = {
+    "dots": _policies.dots_saveable,
+    "dots_without_batch": _policies.dots_with_no_batch_dims_saveable,
+    "offload": _policies.offload_dot_with_no_batch_dims("device", "pinned_host"),
+}
+
 WRAPPERS: dict[str, Callable[[Any], Any]] = {
     "jit": jax.jit,
     "metadata": _with_metadata,
     "checkpoint": jax.checkpoint,
     "kernel": jax.checkpoint,
-    "checkpoint_dots": functools.partial(
-        jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable
-    ),
+    "checkpoint_dots": functools.partial(jax.checkpoint, policy=POLICIES["dots"]),
+    "offload": functools.partial(jax.checkpoint, policy=POLICIES["offload"]),
 }
 
 # From the streams between layers and each token's loss. No sum here cancels.
@@ -68,6 +74,7 @@ class Marks(NamedTuple):
     boundary: Callable[[Any], Any] = lambda x: x
     shard: Callable[[Array, Any], Array] = lambda x, spec: x
     kernel: Callable[[Any], Any] = WRAPPERS["kernel"]
+    offload: Callable[[Any], Any] = WRAPPERS["checkpoint"]
     by_position: Callable[[Any], Any] = lambda fn: lambda x: fn(x, None)
 
 
@@ -137,7 +144,8 @@ def _run(layer: Layer, marks: Marks, stream: Stream, weights: Any) -> Stream:
         result = _by_row(apply, stream) if layer.by_row else apply(stream)
         return result._replace(x=pinned(layer.pin, result.x))
 
-    run = (WRAPPERS | {"kernel": marks.kernel})[layer.wrapper](one) if layer.wrapper else one
+    wrappers = WRAPPERS | {"kernel": marks.kernel, "offload": marks.offload}
+    run = wrappers[layer.wrapper](one) if layer.wrapper else one
     for _ in layer.stack:
         run = functools.partial(_scan, run)
     return run(stream, weights)

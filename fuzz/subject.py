@@ -15,7 +15,15 @@ import jaxpipe as jp
 from fuzz import plain
 from fuzz.case import Case
 from fuzz.data import nested, spiked
-from fuzz.model import Marks, by_position, make_loss, partition_spec, token_count
+from fuzz.model import (
+    POLICIES,
+    WRAPPERS,
+    Marks,
+    by_position,
+    make_loss,
+    partition_spec,
+    token_count,
+)
 from fuzz.optimizers import GROWTH_INTERVAL, LOSS_SCALE, OPTIMIZERS
 
 
@@ -37,7 +45,11 @@ def plain_state(case: Case, state: Any) -> dict[str, Any]:
 def make_train_step(case: Case) -> Any:
     optimizer = make_optimizer(case)
 
+    def moved(state: Any, memory: Any) -> Any:
+        return jax.device_put(state, memory) if case.state_in_host else state
+
     def train(params: Any, state: Any, frozen: Any, batch: Any, key: Any, spike: Any) -> Any:
+        state = moved(state, jax.memory.Space.Device)
         scale = LOSS_SCALE if case.scaling == "fixed" else None
         scale = state.scale if case.scaling == "dynamic" else scale
         (loss, aux), grads = _differentiate(case, scale)(params, frozen, batch, _keys(case, key))
@@ -46,14 +58,14 @@ def make_train_step(case: Case) -> Any:
             results["evaluation"] = _evaluate(case)(params, frozen, batch, key)
         seen = spiked(grads, spike) if case.overflow else grads
         updates, state = optimizer.update(seen, state, params)
-        return optax.apply_updates(params, updates), state, results
+        return optax.apply_updates(params, updates), moved(state, jax.memory.Space.Host), results
 
     params, frozen, batch = (_specs(case, name) for name in ("params", "frozen", "batch"))
     return jp.parallelize(
         in_specs=(params, None, frozen, batch, None, None),
-        zero_axis=case.zero_axis,
-        remat=getattr(jax.checkpoint_policies, r) if isinstance(r := case.remat, str) else r,
+        remat=POLICIES[case.remat] if isinstance(case.remat, str) else case.remat,
         donate_argnums=(0, 1) if case.donate else (),
+        **_zero(case),
         **_pipeline(case, batch_argnum=3),
     )(train)
 
@@ -66,7 +78,7 @@ def make_evaluation_step(case: Case) -> Any:
 
 def _loss(case: Case) -> Callable[..., Any]:
     ring = partial(by_position, case, _mesh(case))
-    marked = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel, ring))
+    marked = make_loss(case, Marks(jp.boundary, jp.shard, jp.as_kernel, WRAPPERS["offload"], ring))
 
     def loss_fn(params: Any, frozen: Any, batch: Any, keys: Any) -> Any:
         return marked(params, frozen, batch, keys["dropout"] if case.key_in_tree else keys)
@@ -126,6 +138,12 @@ def _pipeline(case: Case, batch_argnum: int) -> dict[str, Any]:
         split = batch_argnum if case.plain.names_batch else None
         chosen |= {"microbatches": case.microbatches, "split_argnums": split}
     return {"mesh": _mesh(case), "hardware": _hardware(case), "span": case.span, **chosen}
+
+
+def _zero(case: Case) -> dict[str, Any]:
+    if case.zero_axis and case.fsdp_gather:
+        return {"fsdp_axis": case.zero_axis, "fsdp_gather": case.fsdp_gather}
+    return {"zero_axis": case.zero_axis}
 
 
 def _hardware(case: Case) -> Any:

@@ -80,6 +80,9 @@ def _run(case: Case, outcome: Outcome) -> None:
         with subject.surroundings(case):
             *state, results = train(*state, held, batch, key, spike)
         got = results | got | {"params": state[0]} | subject.plain_state(case, state[1])
+        if case.state_in_host:
+            kinds = {leaf.sharding.memory_kind for leaf in jax.tree.leaves(state[1])}
+            assert kinds <= {"pinned_host"}, kinds
 
         rounded = None if case.dtype == "float32" else _fetch(got["grads"])
         before = on_host[0], subject.plain_state(case, on_host[1])

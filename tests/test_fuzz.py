@@ -82,7 +82,7 @@ def test_seeds_cover_every_block_and_option(plain):
     assert {name for model in models for name in model.aux.values()} == set(REDUCTIONS)
     assert seen(cases, "schedule") > set(DEFAULT_CHUNKS)
     assert seen(cases, "chunks") == {None, 1, 2, 3}
-    assert seen(cases, "zero_axis") == {None, "data", "model"}
+    assert seen(cases, "zero_axis") > {None, "data", "model", ("data", "model")}
     assert seen(cases, "overflow") == seen(models, "weight_penalty") == {False, True}
     assert seen(models, "shifted") == {False, True}
     assert any(case.mesh.get("data", 1) > case.microbatches for case in cases)

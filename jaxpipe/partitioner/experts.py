@@ -8,6 +8,7 @@ on each device's own rows, and only the last result is summed.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from jaxpipe.ir.layout import Axes, Layout, ways
@@ -181,8 +182,8 @@ class Experts:
         made = zip(op.outputs, rule.results, self._add(local, inputs, results), strict=True)
         for y, labels, unmasked in made:
             dims, form = tuple(map(labels.index, rows)), scope.local(y, layout_of(unmasked))
-            where = {"dims": dims, "groups": owners.groups, "shares": owners.shares}
-            scope.builder.add(KeepOwnedRows((unmasked, counts), (form,), op.tag, **where))
+            mask = partial(KeepOwnedRows, dims=dims, groups=owners.groups, shares=owners.shares)
+            scope.builder.add(mask((unmasked, counts), (form,), op.tag))
             scope.own[y] = form
             self._remember(op, y, _Owned(form, owners, dims))
         return True

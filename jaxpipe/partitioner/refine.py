@@ -237,7 +237,8 @@ class _Search:
     def _count_runs(self, program: Program, runs: int) -> None:
         """Also notes the program that each op and value is in. Ops may share a body."""
         made = (value for op in program.ops for value in op.outputs)
-        for item in (*program.inputs, *program.ops, *made):
+        items: list[Op | Value] = [*program.inputs, *program.ops, *made]
+        for item in items:
             self.runs[item], self.homes[item] = runs, program
         for op in program.ops:
             for body in op.bodies if not isinstance(op, ShardMap | Partitioned) else ():
