@@ -18,10 +18,10 @@ from jaxpipe.partitioner.labelling import Graph
 GRADIENTS = {"whole": jax.value_and_grad, "loop": partial(jp.value_and_grad, microbatches=2)}
 
 
-def moved(step, *args):
-    """The entries in the largest array that a device sends, other than to a neighbouring rank."""
+def moved(step, *args, over="x"):
+    """The entries in the largest array that a device sends along an axis."""
     found = step.plan(*args).collectives
-    return max((np.prod(each.shape) for each in found if each.phase != "hand-off"), default=0)
+    return max((np.prod(each.shape) for each in found if over in each.axes), default=0)
 
 
 def trained(loss_fn, gradient):
@@ -46,7 +46,7 @@ def test_a_layer_norm_gathers_its_split_bias(gradient, rows):
     step, _ = check(
         trained(loss_fn, gradient), jp.make_mesh(data=2, model=2), *args, in_specs=specs
     )
-    assert moved(step, *args) <= 64
+    assert moved(step, *args, over="model") <= 64
 
 
 LOSSES = {
@@ -93,6 +93,32 @@ def test_attention_on_a_split_sequence_moves_no_scores():
     specs = P(), P(None, "x")
     step, _ = check(jax.value_and_grad(loss_fn), jp.make_mesh(x=4), *args, in_specs=specs)
     assert moved(step, *args) <= args[1].size
+
+
+WHOLE_SEQUENCE = {
+    "sort": lambda h: jnp.sort(h, 1),
+    "fft": lambda h: jnp.fft.fft(h, axis=1).real,
+}
+
+
+def planned(op, spec):
+    def forward(w, x):
+        return op(x * w).max()
+
+    mesh = AbstractMesh((8,), ("seq",))
+    step = jp.parallelize(mesh, in_specs=(P(), spec), hardware="h100")(forward)
+    rows = 8 if spec[0] else 1
+    return step.plan(np.float32(1), jax.ShapeDtypeStruct((rows, 2**30), "float32"))
+
+
+@pytest.mark.parametrize("name", WHOLE_SEQUENCE)
+def test_work_that_a_gather_repeats_is_warned_of_with_its_line(name):
+    op = WHOLE_SEQUENCE[name]
+    line = f"test_conflicts.py:{op.__code__.co_firstlineno}"
+    with pytest.warns(jp.JaxpipeWarning, match=f"along seq all do the same work.*\n.*{line}"):
+        plan = planned(op, P(None, "seq"))
+    assert any("same work" in each.what and line in each.where for each in plan.avoidable)
+    assert not planned(op, P("seq")).avoidable
 
 
 def test_labelling_finds_the_cheapest_on_a_chain():

@@ -15,6 +15,7 @@ from jaxpipe.frontend.tracing import Call, describe_call
 from jaxpipe.ir.layout import Layout
 from jaxpipe.passes import compile_step
 from jaxpipe.report import Plan, make_plan
+from jaxpipe.report.repeats import warn_of_repeats
 from jaxpipe.runtime.executable import Executable
 from jaxpipe.runtime.initialize import initialize, result_types
 from jaxpipe.schedules import Schedule
@@ -279,6 +280,7 @@ class Step:
         if executable is None:
             current = list(map(options.target.layout, leaves))
             executable = Executable(compile_step(self._fn, call, leaves, options))
+            warn_of_repeats(executable.compilation)
             known.append((current, executable))
             self._known[call] = known
         self._known.move_to_end(call)

@@ -14,12 +14,11 @@ from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.figures import Avoidable, Transfer
 from jaxpipe.report.names import short
+from jaxpipe.report.repeats import REMEDY, WORTH_FLAGGING, find_repeats
 from jaxpipe.report.timing import TimedStep
 from jaxpipe.schedules import Costs, simulate
 from jaxpipe.target.links import Links
 from jaxpipe.target.timer import Charge, total
-
-_WORTH_FLAGGING = 0.05
 
 _COPIES = 3
 """A whole weight takes room for itself and its accumulator, and for 16-bit copies of both."""
@@ -63,7 +62,7 @@ class Adviser:
                 *self._recomputation(),
                 *self._flattening(),
             )
-            if each.share > _WORTH_FLAGGING * seconds
+            if each.share > WORTH_FLAGGING * seconds
         ]
         return tuple(sorted(found, key=lambda each: -each.share))
 
@@ -169,13 +168,20 @@ class Adviser:
             if is_heavy and all(layouts):
                 used = {target.pipe_axis, *(a for x in layouts if x for a in whole_axes(x.sharded))}
                 groups[self._links.named(tuple(target.sizes.keys() - used))].append(charge)
-        for axes, charges in groups.items():
-            yield _avoidable(
+        found = {
+            axes: _avoidable(
                 charges,
                 f"the devices along {','.join(axes)} all do the same work",
                 "Split the weights or the activations there over those devices.",
                 less=total(charges) / ways(axes, target.sizes),
             )
+            for axes, charges in groups.items()
+        }
+        # Heavy ops after a gather are found both ways.
+        for each in find_repeats(self.compilation):
+            if each.axes not in found or found[each.axes].share <= each.seconds:
+                found[each.axes] = Avoidable(each.seconds, each.what, REMEDY, each.where)
+        yield from found.values()
 
     def _recomputation(self) -> Iterator[Avoidable]:
         """It could be avoided if all that a backward pass reads of it would fit in memory."""

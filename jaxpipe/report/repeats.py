@@ -1,0 +1,98 @@
+"""Work that the devices along an axis all do alike, because a gather made its operands whole."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jaxpipe.errors import warn
+from jaxpipe.ir.layout import Axes, ways
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import Collective, ShardMap
+from jaxpipe.ir.parts import whole_axes
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import free_values
+from jaxpipe.passes.compilation import Compilation
+from jaxpipe.report.timing import time_step
+from jaxpipe.sharding.ops import Reshard
+from jaxpipe.target.target import Target
+from jaxpipe.target.timer import Charge, total
+
+WORTH_FLAGGING = 0.05
+"""A share of the step's time."""
+
+REMEDY = "Split another dimension there, or write that part in a shard_map."
+
+_WORTH_A_WARNING = 1e-3
+"""Seconds. Small steps, such as a test's, have the plan's flag alone."""
+
+
+class Repeat(NamedTuple):
+    """Splitting over `axes` would save these `seconds`, of which the line `where` has most."""
+
+    axes: Axes
+    seconds: float
+    where: str
+
+    @property
+    def what(self) -> str:
+        return f"after a gather, the devices along {','.join(self.axes)} all do the same work"
+
+
+def find_repeats(compilation: Compilation) -> list[Repeat]:
+    target, program = compilation.target, compilation.history["partition"]
+    found: dict[Axes, list[Charge]] = defaultdict(list)
+    for axes, charge in _charges(program, {}, 1.0, target):
+        found[axes].append(charge)
+    return [
+        Repeat(
+            axes,
+            total(charges) * (1 - 1 / ways(axes, target.sizes)),
+            max(charges, key=lambda charge: charge.seconds).op.tag.where,
+        )
+        for axes, charges in found.items()
+    ]
+
+
+def warn_of_repeats(compilation: Compilation) -> None:
+    """A primitive without a rule has had a warning of its own."""
+    if compilation.unruled:
+        return
+    for each in (x for x in find_repeats(compilation) if x.seconds > _WORTH_A_WARNING):
+        share = each.seconds / time_step(compilation.program, compilation.target).seconds
+        if share > WORTH_FLAGGING:
+            warn(f"About {share:.0%} of the step is lost: {each.what}. {REMEDY}", each.where)
+
+
+def _charges(
+    program: Program, given: Mapping[Value, set[str]], runs: float, target: Target
+) -> Iterator[tuple[Axes, Charge]]:
+    """The repeated kernels of `program`, whose inputs were gathered over the `given` axes."""
+    gathered, groups = dict(given), defaultdict(list)
+    for op in program.ops:
+        axes = {axis for value in op.inputs for axis in gathered.get(value, ())}
+        if isinstance(op, Reshard) and op.name == "all_gather":
+            axes.update(op.axes)
+        if op.bodies and not isinstance(op, ShardMap):
+            trips = op.trips / (max(op.placement) + 1 if isinstance(op, Loop) else 1)
+            for body in op.bodies:
+                each = zip(body.inputs, op.body_operands(), strict=False)
+                inner = {value: gathered[outer] for value, outer in each if outer in gathered}
+                yield from _charges(body, inner, runs * trips, target)
+        if axes and (axes := axes - _used_axes(op) - {target.pipe_axis}):
+            gathered |= dict.fromkeys(op.outputs, axes)
+            if not (op.bodies or isinstance(op, Collective)):
+                groups[target.timer.links.named(tuple(axes))].append(op)
+
+    latency = target.timer.hardware.kernel_latency  # A smaller kernel would take that too.
+    for named, ops in groups.items():
+        own = set(ops)
+        made = (value for op in ops for value in op.outputs)
+        kept = [x for x in made if x in program.outputs or not own >= set(program.consumers[x])]
+        for charge in target.timer.charges(Program((*free_values(ops),), (*ops,), (*kept,))):
+            yield named, charge._replace(seconds=runs * max(charge.seconds - latency, 0))
+
+
+def _used_axes(op: Op) -> set[str]:
+    """The axes along which the results of `op` differ."""
+    layouts = [value.layout for value in op.outputs if value.layout]
+    return {axis for layout in layouts for axis in whole_axes((*layout.sharded, *layout.partial))}
