@@ -10,6 +10,8 @@ examples: $(VENV)/.test
 	$(BIN)/python examples/resnet_linen.py
 	$(BIN)/python examples/seq2seq_equinox.py
 	$(BIN)/python examples/mixture_of_experts.py
+	$(BIN)/python examples/mixtral.py
+	$(BIN)/python examples/long_context.py
 	$(BIN)/python examples/finetune_gpt2.py --steps 2 --output build/examples/gpt2
 	rm -rf build/examples/checkpoints
 	$(BIN)/python examples/gpt.py --pipe 4 --chunks 2 --steps 2 --checkpoint build/examples/checkpoints

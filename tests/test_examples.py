@@ -131,6 +131,14 @@ def test_a_saved_model_keeps_its_names_and_loads_back(example, tmp_path, prefix,
     np.testing.assert_equal(finetune.load_params(folder, finetune.load_config(folder)), trained)
 
 
+@pytest.mark.slow
+def test_a_mixtral_fits_on_64_h100s_and_its_experts_stay_where_they_are(example):
+    plan = example("mixtral").plan()
+    assert plan.fits
+    gathered = [each.shape for each in plan.collectives if each.kind == "all_gather"]
+    assert gathered and not any(example("mixtral").MIXTRAL.hidden in shape for shape in gathered)
+
+
 def test_a_70b_llama_holds_six_and_a_half_bytes_for_each_weight_of_a_share(example):
     llama = example("plan_llama")
     memory = llama.plan("eager_1f1b", fsdp="auto", context=16).memory  # Hardly any activations.

@@ -27,7 +27,7 @@ from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, select, without_aliases
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.backward import tag_backward_ops
-from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut
+from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut, gives_counts
 from jaxpipe.passes.cut.ends import choose_with_ends
 from jaxpipe.passes.cut.forward import forward_pass, mirrored_steps, weights_of_gradients
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
@@ -141,7 +141,8 @@ def _choose(
     body, operands = loop.body, loop.operands
     known = {v: origins.get(operands[v], Origin("", v.ndim)) for v in loop.shared_inputs}
     prices = Prices(compilation, loop, active)
-    graph = build_graph(body, known, active, prices.of if len(placement) > 1 else lambda _: 0.0)
+    cost = prices.of if len(placement) > 1 else lambda _: 0.0
+    graph = build_graph(body, known, active, cost, every_step=gives_counts(how))
     others = [] if loop.trained else _usual_placements(max(placement) + 1)
     choose = partial(choose_cut, body, cut=how, placements=[placement, *others], prices=prices)
     span = compilation.options.span if any(placement) else False

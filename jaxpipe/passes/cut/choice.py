@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 
@@ -48,6 +49,11 @@ class Choice:
     spans: bool = False
 
 
+def gives_counts(cut: Cut) -> TypeGuard[Sequence[int]]:
+    """Whether `cut` lists each chunk's number of segments."""
+    return isinstance(cut, Sequence) and not isinstance(cut, str)
+
+
 def choose_cut(
     body: Program,
     graph: Graph,
@@ -63,7 +69,7 @@ def choose_cut(
     placement = placements[0]
     if len(placement) == 1:
         return Choice([0] * len(graph.nodes), placement, 0.0)
-    if isinstance(cut, Sequence) and not isinstance(cut, str):
+    if gives_counts(cut):
         return _by_counts(graph, cut, placement)
 
     if isinstance(cut, str | re.Pattern) and cut != "auto":

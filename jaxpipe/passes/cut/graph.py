@@ -135,10 +135,12 @@ def build_graph(
     origins: Mapping[Value, Origin],
     active: Collection[Value],
     cost: Callable[[Op], float],
+    every_step: bool,
 ) -> Graph:
     """The graph of a loop's `body`.
 
     `origins` has the shared inputs of `body`. A gradient flows through the `active` values.
+    With `every_step`, even a scan over time has a node for each of its steps.
     """
     same = invariant(body.ops, origins)
     weights: dict[Value, tuple[Origin, ...]]
@@ -161,7 +163,7 @@ def build_graph(
             weights.update((value, read) for value in op.outputs if value.ndim and read)
             continue
 
-        layers = _layers(op, marked, weights)
+        layers = _layers(op, marked, weights, every_step)
         each, looks_up = cost(op) / max(sum(map(len, layers)), 1), _looks_up(body, op)
         first, last = len(nodes), len(nodes) + len(layers) - 1
         nodes += [Node(op, own, each * max(len(own), 1), read, looks_up) for own in layers]
@@ -187,13 +189,15 @@ def _looks_up(body: Program, op: Op) -> bool:
     return op.name == "gather" or (op.name == "dot_general" and any(map(is_one_hot, op.inputs)))
 
 
-def _layers(op: Op, marked: bool, weights: Collection[Value]) -> Sequence[Sequence[int]]:
+def _layers(
+    op: Op, marked: bool, weights: Collection[Value], every_step: bool
+) -> Sequence[Sequence[int]]:
     """The layers of each node of `op`, in the order they run. An op that can't be cut has none."""
     if not isinstance(op, Scan) or not op.length:
         return [()]
     if not marked and not any(value in weights for value in op.stacked_inputs):
         return [()]
-    count = op.length if marked or op.length <= _MOST_LAYERS else _RUNS
+    count = op.length if marked or every_step or op.length <= _MOST_LAYERS else _RUNS
     bounds = (op.length * i // count for i in range(count + 1))
     return [op.order[start:stop] for start, stop in itertools.pairwise(bounds)]
 
