@@ -60,7 +60,7 @@ def test_a_cut_within_a_scan_over_time(is_plain, reverse):
 
 def test_a_list_of_counts_counts_every_step():
     fn = jp.value_and_grad(loss_fn, microbatches=2)
-    step = jp.parallelize(AbstractMesh((2,), ("pipe",)), cut=[1000, 32])(fn)
+    step = jp.parallelize(AbstractMesh((2,), ("pipe",)), cut=[1000, 31])(fn)
     program = step.plan(parameters(1, 1031), normal(3, 4, 4)).program(after="cut")
     assert "length=1000" in program and "length=31" in program
 
