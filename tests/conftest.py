@@ -1,14 +1,29 @@
 """Eight devices for every test: the accelerators if there are that many, else virtual CPUs."""
 
 import os
+from collections import defaultdict
 
 # The tests' programs are tiny, so compiling them is all of their time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import jax
+import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 
 # Their libraries need an environment of their own, which `make test-porting` sets up.
 collect_ignore = ["porting"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `quick_cases(n)`, all but n evenly spaced cases are slow."""
+    tests = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("quick_cases")) and not item.get_closest_marker("slow"):
+            tests[item.function, *mark.args].append(item)
+    for (_, count), cases in tests.items():
+        quick = {(2 * i + 1) * len(cases) // (2 * count) for i in range(count)}
+        for case in (case for i, case in enumerate(cases) if i not in quick):
+            case.add_marker(pytest.mark.slow)

@@ -13,6 +13,8 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.random import threefry2x32_p
 
+from jaxpipe.ir.memories import change_memory_p
+
 # What jax 0.10 lacks or, in the case of mulhi, can't compile inside `shard_map`.
 NEWER = {
     *("acospi", "asinpi", "atan2pi", "atanpi", "cospi", "exp2m1", "fma", "fmuladd", "log2"),
@@ -102,6 +104,7 @@ def shapes(draw):
     yield partial(lax.transpose, permutation=(1, 2, 0)), x
     yield partial(jnp.broadcast_to, shape=(4, a, b, c)), x[:, :1]
     yield partial(lax.rev, dimensions=(1,)), x
+    yield partial(change_memory_p.bind, to_host=True), x
     yield partial(lax.tile, reps=(1, 2, 1)), x
     yield lambda *xs: jnp.concatenate(xs, 1), x, draw.whole(a, 2, c)
     yield lambda *xs: jnp.stack(xs, 1), x, x + 1

@@ -72,6 +72,7 @@ def copies_in_loop(step, args):
     return [shape for shape in found if shape in shapes]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("form", ["equal", "stacked", "uneven"])
 @pytest.mark.parametrize("schedule", ["interleaved", "zb_h1"])
 def test_no_stash_or_accumulator_is_copied_in_the_loop(schedule, form):
@@ -214,6 +215,7 @@ def test_a_hand_off_with_slack_travels_beside_a_job_unless_it_blocks(schedule, p
         assert any(free) if schedule == "zb_v" else free == [True, True]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 @pytest.mark.parametrize("schedule", ["interleaved", "zb_v"])
 def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emit_for):

@@ -74,6 +74,7 @@ def test_balancing_finds_the_best_cut():
         assert np.bincount(owners, costs).max() == best
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("cut", "ranks"),
     [
@@ -123,6 +124,7 @@ def test_a_mark_inside_a_scan_over_shared_weights(schedule):
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("layers", "ranks", "schedule", "reverse"),
     [
@@ -180,6 +182,7 @@ def test_a_python_loop_over_stacked_layers_doesnt_move_them():
     assert not moved(step, *args) and grads["w"].addressable_data(0).shape == (2, 8, 8)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
 def test_a_large_tied_embedding_is_one_leaf_split_over_the_ranks(schedule):
     params, mesh = transformer(4, vocabulary=1031, tied=True), jp.make_mesh(pipe=2)
@@ -211,6 +214,7 @@ def test_a_custom_gradient_on_a_weight_sees_each_microbatchs_whole_cotangent():
     check_gradient(loss_fn, jp.make_mesh(pipe=3), mlp([8] * 3), regression(4))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("form", ["marked", "unmarked", "stacked"])
 def test_a_reference_model_and_a_trained_one_are_cut_side_by_side(form):
     def loss_fn(params, batch, reference):
@@ -247,6 +251,7 @@ def test_frozen_weights_with_adapters_are_uploaded_once_and_get_no_gradient():
     assert not any(var.aval.shape[-2:] == (16, 16) for var in loop.outvars)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("form", ["interleaved", "zb_v", "stacked"])
 def test_an_evaluation_step_takes_the_state_where_it_lives(form):
     params = stack(8, 2, 4) if form == "stacked" else {"layers": mlp([8, 16, 16, 8, 8, 8, 8])}

@@ -46,6 +46,7 @@ def batch(rows, width=8):
     return {"x": normal(1, rows, width), "chosen": chosen.astype("int32")}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("mesh", "weights", "rows"),
     [

@@ -62,6 +62,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_an_explicit_step_decorated_or_not(name):
     def loss_fn(params, x):

@@ -63,6 +63,7 @@ def test_no_activation_is_rearranged(cut, stacked, form):
     assert all(x.kind == "psum" or x.phase in ("step", "hand-off") for x in plan.collectives)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("cut", "stacked", "sizes"),
     [

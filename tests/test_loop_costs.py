@@ -50,6 +50,7 @@ def test_more_chunks_of_a_stack_add_no_code(schedule):
     assert len({count(step, args, "dot_general") for step in steps}) == 1
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stacks", [False, True])
 def test_a_ranks_like_chunks_share_a_routine_and_keep_their_own_weights(stacks):
     params = transformer(12 if stacks else 6)
@@ -81,6 +82,7 @@ def test_no_hand_off_runs_in_a_tick_in_which_no_rank_sends(schedule, hardware):
     assert sum(each.runs[0] for each in hand_offs) == len(needed)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("span", [False, True])
 def test_each_device_of_a_rank_sends_a_part_of_a_hand_off_over_a_slow_network(span):
     args, mesh = (transformer(2), tokens(8)), jp.make_mesh(pipe=2, model=2)

@@ -42,6 +42,7 @@ def line_of(fn):
     return f"test_nans.py:{inspect.getsourcelines(fn)[1] + 1}, in {fn.__name__}"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("place", "fn", "words"),
     [

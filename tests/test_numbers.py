@@ -36,6 +36,7 @@ OF_A_WEIGHT = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", OF_A_WEIGHT)
 def test_a_gradient_that_is_summed_in_float32_isnt_narrowed_again(name):
     """One micro-batch's scaled gradient fits float16, and the sum of 32 doesn't."""

@@ -198,6 +198,7 @@ def test_a_checkpoint_offloads_inside_a_cond_or_a_shard_map(around):
     assert step.plan(w, x).host.copied == 2 * ROWS * HIDDEN * 4
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("platform", "schedule", "policy", "forms"),
     [

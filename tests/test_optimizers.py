@@ -36,6 +36,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_state_is_on_its_weights_rank(name):
     optimizer, params, mesh = OPTIMIZERS[name], mlp([8] * 5), jp.make_mesh(pipe=2, model=2)

@@ -59,6 +59,7 @@ def guards(step, args, name):
     return [around.count("cond") for _, around in found if around[1:2] != ("scan",)]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", RISKY)
 def test_an_op_of_one_rank_runs_only_there(name):
     optimizer, params = optax.chain(on_matrices(RISKY[name]), optax.sgd(0.1)), mlp([8, 6, 4, 8])

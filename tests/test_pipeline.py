@@ -49,6 +49,7 @@ def products(step, *args):
     return sum(eqn.primitive.name == "dot_general" for eqn, _ in emitted(step, *args))
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(("schedule", "ranks", "chunks"), GRID)
 def test_three_steps(schedule, ranks, chunks):
     params, mesh = mlp([8] * 13), jp.make_mesh(pipe=ranks)
@@ -96,6 +97,7 @@ def test_weights_give_the_token_mean_even_with_an_empty_microbatch(schedule):
     assert not any(leaf.any() for leaf in jax.tree.leaves(jp.gather(nothing)))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("microbatches", [3, 5, 10])
 @pytest.mark.parametrize("schedule", ["interleaved", "zb_v"])
 def test_microbatches_that_the_ranks_dont_divide(schedule, microbatches):
@@ -164,6 +166,7 @@ def test_no_gradient_is_sent_for_a_value_that_is_ignored_or_stopped():
     assert (sent[True], sent[False]) == ({5, 8}, {8})
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_uneven_chunks_skips_and_terms_from_every_chunk(schedule):
     def loss_fn(params, batch):

@@ -88,6 +88,7 @@ def token_losses(params, batch, key):
     return each * batch["mask"], logits
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stacks", [False, True])
 @pytest.mark.parametrize("divides_later", [False, True])
 def test_dropout_and_unequal_padding_over_three_steps(stacks, divides_later):
@@ -176,6 +177,7 @@ MODELS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_plain_form_is_cut_as_the_other_is(name):
     loss_fn, params, options = MODELS[name]
@@ -194,6 +196,7 @@ def test_the_plain_form_is_cut_as_the_other_is(name):
     assert ours.memory.stash <= 1.05 * theirs.memory.stash
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "sizes, specs, options",
     [
@@ -211,6 +214,7 @@ def test_sharding_styles(sizes, specs, options):
     assert "all_to_all" not in [name for name, *_ in collectives(step, *state, tokens(8))]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("stacks", [False, True])
 @pytest.mark.parametrize(
     "policy, repeated",
@@ -386,6 +390,7 @@ def row_keys(params, batch):
     ).mean(), None
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize(
     "loss_fn",
     [

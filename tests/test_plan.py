@@ -192,6 +192,7 @@ def test_idle_time_of_equal_chunks():
     assert busy == pytest.approx([4 * rank.cost for rank in plan.ranks])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("width", "length", "options"),
     [(32, 128, {"remat": True}), (256, 4, {"zero_axis": "data", "donate_argnums": (0, 1)})],

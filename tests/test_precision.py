@@ -170,6 +170,7 @@ def test_under_o2_hand_offs_are_narrow_and_weights_are_cast_outside_the_loop(sta
 POLICY = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("schedule", "remat", "stack"),
     [

@@ -79,6 +79,7 @@ def all_plans(mesh, shape):
     return {(s, t): plan(shape, s, t, sizes) for s in layouts for t in layouts}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("mesh", "shape"),
     [("1", (4, 8)), ("2", (8, 8)), ("2", (4, 6, 8)), ("3", (8, 8)), ("3", (4,))],
@@ -136,6 +137,7 @@ def run(cases, sizes):
             np.testing.assert_array_equal(np.float64(copy), np.float64(x), err_msg=str(moves))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("mesh", MESHES)
 def test_every_move_of_every_plan_keeps_the_value(mesh):
     """A move acts on its own axes alone, so one of those that treat them alike stands for all."""

@@ -24,6 +24,13 @@ SIZES = {"a": 2, "b": 2, "c": 2}
 BUILT_IN = set(RULES)
 SEED = 0
 
+TRIED_ELSEWHERE = {
+    "splice",  # In test_split_sequence.py, since only the pad pass makes one.
+    "custom_partitioning",  # In test_custom_partitioning.py.
+    *(name for name in RULES if name.startswith(("dot_product_attention", "scaled_matmul"))),
+}
+"""The last of these are GPU kernels. test_kernels.py has stand-ins for them."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -151,7 +158,7 @@ def test_split_ops_match_one_device(family):
 
 def test_every_rule_is_tried_on_a_split():
     tried = {t.op.name for family in FAMILIES for t in prepare_family(family)[2] if t.split}
-    assert BUILT_IN - tried == (set() if HAS_NEWER else NEWER)
+    assert BUILT_IN - tried - TRIED_ELSEWHERE == (set() if HAS_NEWER else NEWER)
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,7 @@ def kinds(step, *args, **options):
     return Counter((name, axes) for name, axes, _ in collectives(step, *args, **options))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("style", "schedule", "layer", "stack"),
     [
@@ -83,6 +84,7 @@ def test_every_style_inside_a_pipeline(style, schedule, layer, stack):
     check_training(fn, mesh, state, tokens(8), steps=2, schedule=schedule, **options)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("style", STYLES)
 def test_every_style_with_plain_jax_grad(style):
     def fn(params, state, batch):
@@ -127,6 +129,7 @@ def test_sequence_parallelism_trades_all_reduces_for_scatters():
     assert found["reduce_scatter", ("model",)] == 8 and not found["psum", ("model",)]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("stack", [False, True])
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_data_parallel_gradients_are_reduced_once_after_the_loop(ranks, stack):
@@ -204,6 +207,7 @@ def test_experts_get_their_tokens_by_all_to_all(schedule):
     assert not any(16 in aval.shape for aval in sent)  # No expert's weights, or hidden layer.
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("loop", [True, False])
 def test_zero_and_fsdp_split_the_state(loop):
     def fn(params, state, batch):

@@ -44,6 +44,7 @@ def gathered_over_ranks(step, *args):
     return [x.shape for name, axes, x in each if name == "all_gather" and "pipe" in axes]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_schedule(schedule):
     tied = schedule in ("1f1b", "interleaved", "zb_v")
@@ -64,6 +65,7 @@ def test_a_users_schedule_keeps_its_form():
     assert [rank_of(layer["q"], mesh) for layer in grads["layers"]] == [0, 1, 0]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("vocabulary", "tied", "stacks", "remat"), [(32, False, False, True), (22, True, True, False)]
 )
@@ -83,6 +85,7 @@ def test_training_with_tensor_parallelism_and_zero(vocabulary, tied, stacks, rem
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("spec", [P("data"), P(None, "data")])
 def test_fsdp(spec):
     args = transformer(2, vocabulary=22, tied=True), tokens(8, vocabulary=22)
@@ -175,6 +178,7 @@ def small(layers=3, vocabulary=V):
     return params | {"layers": [normal(2 + i, 6, 6, scale=0.4) for i in range(layers)]}
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", [*SPLIT, *WHOLE])
 def test_any_loss_on_a_vocabulary_that_the_ranks_dont_divide(name):
     args, loss = (small(), tokens(8, vocabulary=V)), with_head((SPLIT | WHOLE)[name])
@@ -240,6 +244,7 @@ def test_evaluation_leaves_trained_weights_where_they_are():
     assert not evaluate.plan(params, batch).moved
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("vocabulary", "options", "spans"),
     [
@@ -364,6 +369,7 @@ def test_a_table_in_a_stack_spans_and_leaves_the_layers_even(is_plain):
     assert sizes == [4] * 4 and not plan.moved
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_plain", [False, True])
 def test_a_one_hot_embedding_and_a_head_of_several_parts(is_plain):
     def head(*args):

@@ -72,6 +72,7 @@ def stock_gradient(loss_fn, variables, microbatches):
     }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", FP8_LOSSES)
 def test_fp8_state_is_the_largest_of_the_microbatches(name):
     variables, x = fp8_variables(), normal(0, 8, 8) * np.arange(8, 0, -1, "float32")[:, None]
@@ -106,6 +107,7 @@ def draw(key):
     return jax.random.normal(key, (3,))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("state", "use"),
     [

@@ -435,7 +435,7 @@ def test_tensor_parallelism_across_nodes_is_flagged():
 
 def test_gathered_activations_are_flagged_with_their_line():
     def fn(x, w):
-        return jnp.sort(x, axis=0) @ w
+        return jnp.sort(x, axis=None).reshape(x.shape) @ w
 
     plan = plan_of(
         fn, array(8 * N, N), array(N, 8), mesh={"data": 8}, in_specs=(P("data", None), P())
@@ -485,7 +485,7 @@ def test_recomputation_is_not_flagged_unless_what_it_saves_would_fit():
     assert flags(plan(jax.checkpoint, 2 * needed)) and not flags(plan(jax.checkpoint, 0.9 * needed))
 
 
-def test_the_cut_counts_the_gathers_that_zero_makes_of_an_uneven_stack():
+def test_zero_doesnt_cost_a_stack_its_uneven_cut():
     def loss_fn(params, x):
         x = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])[0]
         return jnp.tanh(x @ params["head"]).astype("float32").mean()
@@ -495,10 +495,11 @@ def test_the_cut_counts_the_gathers_that_zero_makes_of_an_uneven_stack():
         momentum = jax.tree.map(lambda m, g: m + g.astype(m.dtype), momentum, grads)
         return jax.tree.map(jnp.subtract, params, momentum), momentum
 
-    def layers_on_rank_0(**options):
+    def plan(**options):
         params, mesh = {"layers": array(16, N, N), "head": array(N, 2 * N)}, {"pipe": 2, "data": 16}
-        args = params, params, array(32 * 16 * 2048, N)
-        plan = plan_of(step, *args, mesh=mesh, in_specs=(None, None, P("data")), **options)
-        return len(plan.ranks[0].chunks[0].layers["layers"])
+        args, specs = (params, params, array(32 * 16 * 2048, N)), (None, None, P("data"))
+        return plan_of(step, *args, mesh=mesh, in_specs=specs, zero_axis="data", **options)
 
-    assert (layers_on_rank_0(), layers_on_rank_0(zero_axis="data")) == (9, 8)
+    chosen = plan()
+    assert len(chosen.ranks[0].chunks[0].layers["layers"]) == 9
+    assert chosen.seconds < plan(cut=[8, 9]).seconds

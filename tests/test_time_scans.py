@@ -37,6 +37,7 @@ def form(is_plain, loss_fn):
     return jp.value_and_grad(loss_fn, microbatches=2), {}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("is_plain", [False, True])
 def test_planning_takes_little_memory_for_each_step(is_plain):
     fn, options = form(is_plain, loss_fn)

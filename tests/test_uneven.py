@@ -51,6 +51,7 @@ FORMS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("form", "tied"),
     [
@@ -76,6 +77,7 @@ def test_training_with_an_odd_vocabulary(form, tied):
     assert params["embed"].sharding.shard_shape((13, 8))[1] <= 4
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("form", FORMS)
 def test_an_odd_vocabulary_costs_what_an_even_one_does(form):
     sizes, microbatches, options = FORMS[form]
@@ -150,6 +152,7 @@ def test_a_constraint_splits_what_it_doesnt_divide():
     assert "pmax" in {each.kind for each in step.plan(*args).collectives}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("plain", "shards", "rows"), [(False, 2, 6), (True, 4, 10)])
 def test_rows_that_the_data_axis_doesnt_divide(plain, shards, rows):
     params, optimizer, batch = transformer(2), optax.sgd(0.1), tokens(rows)
@@ -167,6 +170,7 @@ def test_the_ranks_must_divide_what_names_them():
         step(np.ones(3))
 
 
+@pytest.mark.filterwarnings("ignore:About .* of the step is lost")  # The layers aren't split.
 def test_the_cut_prices_a_padded_head_as_split():
     def layers_of_rank_0(vocabulary):
         params = jax.eval_shape(lambda: stacked(transformer(8, 512, vocabulary=vocabulary)))

@@ -123,6 +123,7 @@ if hasattr(xla_metadata, "xla_metadata_call"):
     ANNOTATED["call"] = xla_metadata.xla_metadata_call(my_label="here")(jnp.tanh), "my_label"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ANNOTATED)
 def test_annotations_reach_xla_from_the_loss_and_from_the_optimizer(name):
     annotated, attribute = ANNOTATED[name]

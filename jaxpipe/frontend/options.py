@@ -77,7 +77,8 @@ class Options:
         others = [axis for axis in self.mesh.axis_names if axis != self.pipe_axis]
         for name, given in ("zero_axis", self.zero_axis), ("fsdp_axis", self.fsdp_axis):
             axes = entry_axes(given)
-            if not all(axis in others and axes.count(axis) == 1 for axis in axes):
+            known = [axis for axis in axes if isinstance(axis, str) and axis in others]
+            if len(set(known)) != len(axes):
                 raise JaxpipeError(
                     f"{name}={given!r} must be an axis of the mesh other than the pipe axis, or a "
                     f"tuple of different ones. Those are {others}."

@@ -277,7 +277,7 @@ def _mesh_axes(params: Any) -> Axes:
 
 def _destinations(params: Any) -> Sequence[Any]:
     """What a constraint or a `device_put` asks for each operand: a sharding, or a memory."""
-    return params.get("devices") or [params.get("sharding", params.get("dst_sharding"))]
+    return params.get("devices", [params.get("sharding", params.get("dst_sharding"))])
 
 
 def _changes_of_memory(eqn: Any, args: list[Value], tag: Tag, ops: list[Op]) -> list[Value]:

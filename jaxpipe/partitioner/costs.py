@@ -59,8 +59,8 @@ def seconds_each(timer: Timer) -> Cost:
 def improves(second: Program, first: Program, timer: Timer) -> bool:
     """Whether `second` is clearly cheaper than `first`, no slower, and needs no more memory."""
     new, old = Cost.of(second, timer), Cost.of(first, timer)
-    relative, seconds = relative_prices(old), seconds_each(timer)
-    if new.at(relative) > old.at(relative) - _GAIN or new.at(seconds) > old.at(seconds):
+    prices = relative_prices(old)
+    if new.at(prices) > old.at(prices) - _GAIN or timer.seconds(second) > timer.seconds(first):
         return False
     peak = Gauge(timer.platform, lambda gauge, loop: 0).peak
     negligible = 0.01 * timer.hardware.memory

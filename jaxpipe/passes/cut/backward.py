@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxpipe.ir.invariants import invariant
+from jaxpipe.ir.memories import is_offload
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Role, Value
 from jaxpipe.ir.traits import Trait
@@ -37,6 +38,11 @@ def tag_backward_ops(
         readers = tagger.readers(op)
         if readers and not any(reader in tagger.tail for reader in readers):
             tagger.chunks[op] = max(tagger.chunks[reader] for reader in readers)
+    # A chunk offloads its own input. Handed off, the copy would wait on the device.
+    for op in (op for op in body.ops if is_offload(op) and op.tag.role is Role.FORWARD):
+        if op.tag.chunk is None and op in tagger.chunks and (readers := tagger.readers(op)):
+            first = min(tagger.chunks[reader] for reader in readers)
+            tagger.chunks[op] = max(tagger.chunks[op], first)
     return body.with_ops([op.tagged(chunk=tagger.chunks.get(op)) for op in body.ops])
 
 

@@ -117,9 +117,16 @@ class Graph:
         return counts, sizes
 
     def narrowest(self, after: int, until: int) -> int:
-        """The last position between two nodes with the fewest bytes, in the fewest arrays."""
+        """The last position between two nodes with the fewest bytes, in the fewest arrays.
+
+        A `checkpoint_name` stays with its readers, whose policy may offload the value by that name.
+        """
         arrays, nbytes = self.crossing
-        return min(range(until, after, -1), key=lambda at: (nbytes[at], arrays[at]))
+
+        def width(at: int) -> tuple[int, int, bool]:
+            return nbytes[at], arrays[at], self.nodes[at - 1].op.name == "name"
+
+        return min(range(until, after, -1), key=width)
 
     def ancestors(self, nodes: Collection[int]) -> set[int]:
         """The nodes whose results reach one of `nodes`."""
