@@ -237,3 +237,14 @@ def test_a_policy_that_offloads_to_another_memory_is_refused():
     step, args = planned(policy, as_remat=True, plain=True)
     with pytest.raises(jp.JaxpipeError, match="to unpinned_host memory"):
         step.plan(*args)
+
+
+def test_a_device_put_of_nothing_is_imported():
+    """The transpose of an offloading checkpoint can leave one."""
+    [put] = jax.make_jaxpr(lambda x: jax.device_put(x, jax.memory.Space.Host))(1.0).eqns
+
+    def fn(x):
+        put.primitive.bind(**dict.fromkeys(put.params, ()))
+        return 2 * x
+
+    check(fn, jp.make_mesh(data=2), np.ones(2, "float32"))
