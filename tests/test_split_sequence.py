@@ -122,6 +122,20 @@ def test_a_model_on_shifted_tokens(length, span):
     check(step, jp.make_mesh(pipe=2, seq=2, model=2), params, batch, **options)
 
 
+def test_a_shift_in_a_stack_is_made_once_in_each_piece():
+    """The bodies of the pieces differ, but share the ops that shift."""
+
+    def loss(w, frozen, x):
+        def layer(x, w):
+            return jnp.tanh((x + jnp.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)])) @ w), None
+
+        return jnp.sum(lax.scan(layer, x, frozen)[0] ** 2 @ w + lax.scan(layer, x, frozen)[0] @ w)
+
+    args = normal(0, 4), normal(1, 4, 4, 4, scale=0.5), normal(2, 2, 8, 4)
+    options = {"in_specs": (None, None, SEQUENCE), "microbatches": 2, "split_argnums": 2}
+    check(jax.value_and_grad(loss), jp.make_mesh(pipe=3, seq=2), *args, **options)
+
+
 def test_shifted_logits_are_computed_once():
     def loss(w, h, ids):
         return optax.softmax_cross_entropy_with_integer_labels((h @ w)[:, :-1], ids[:, 1:]).mean()

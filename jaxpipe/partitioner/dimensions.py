@@ -7,6 +7,7 @@ what to pad, so a count that is too high costs some masks, and nothing else.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.program import Op, Program, Value
@@ -17,14 +18,22 @@ from jaxpipe.sharding.rule import Factor
 Dimension = tuple[Value, int]
 
 
-def global_ops(program: Program, seen: set[Program]) -> Iterator[Op]:
-    """The ops with global shapes in `program`, and in those of its bodies not `seen` before."""
-    for op in program.ops:
-        yield op
-        for body in () if isinstance(op, ShardMap) else op.bodies:
-            if body not in seen:
-                seen.add(body)
-                yield from global_ops(body, seen)
+def global_ops(program: Program) -> list[Op]:
+    """The ops with global shapes in `program` and its bodies, each once.
+
+    The pieces of a cut scan share a body, or have bodies that share most of their ops.
+    """
+    found: dict[Op, None] = {}
+
+    @cache
+    def visit(program: Program) -> None:
+        for op in program.ops:
+            found[op] = None
+            for body in () if isinstance(op, ShardMap) else op.bodies:
+                visit(body)
+
+    visit(program)
+    return list(found)
 
 
 class Dimensions:
@@ -41,7 +50,7 @@ class Dimensions:
                     if label is not None:
                         factors[label].append((value, dim))
                         self._factors[value, dim].append(factors[label])
-        for op in global_ops(program, set()):
+        for op in global_ops(program):
             for shift in shifts_of(op):
                 for value in (*op.inputs, *op.outputs):
                     self._shifts[value].append(shift)

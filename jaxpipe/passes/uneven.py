@@ -77,7 +77,7 @@ def _given_parts(
     requested = *compilation.requested_inputs, *compilation.requested_outputs
     each = zip((*step.inputs, *step.outputs), requested, strict=True)
     stated = [*uneven.items(), *((value, layout.dims) for value, layout in each if layout)]
-    for op in global_ops(program, set()):
+    for op in global_ops(program):
         if isinstance(op, Constraint):
             [value], dims = op.outputs, stated_dims(op, target.sizes)
             stated.append((value, worth_padding(dims, value.shape, target)))

@@ -107,7 +107,8 @@ def _reshards_outside(ops: Sequence[Op]) -> list[Op]:
     first = set(ancestors(ops, (), also=[op for op in reshards if computed.isdisjoint(op.inputs)]))
     inside = first.union(ancestors(ops, (), also=heavy))
     after = descendants(ops, (v for op in reshards if op not in inside for v in op.outputs))
-    return sorted(ops, key=lambda op: (op not in first, not after.isdisjoint(op.outputs)))
+    last = {op for op in ops if not after.isdisjoint((*op.inputs, *op.outputs))}
+    return sorted(ops, key=lambda op: (op not in first, op in last))
 
 
 def _declared(members: tuple[Op, ...], program: Program, masks: Collection[Value]) -> Declared:
