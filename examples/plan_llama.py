@@ -28,23 +28,23 @@ SPECS = jp.rules(
 SCHEDULES = "eager_1f1b", "1f1b", "zb_h1", "interleaved"
 
 
-def abstract_params():
+def abstract_params(layers=LAYERS, width=WIDTH, mlp=MLP):
     def weight(*shape):
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
-    layers = {
-        "attention_norm": weight(LAYERS, WIDTH),
-        "q": weight(LAYERS, WIDTH, HEADS * HEAD),
-        "k": weight(LAYERS, WIDTH, KV_HEADS * HEAD),
-        "v": weight(LAYERS, WIDTH, KV_HEADS * HEAD),
-        "out": weight(LAYERS, HEADS * HEAD, WIDTH),
-        "mlp_norm": weight(LAYERS, WIDTH),
-        "gate": weight(LAYERS, WIDTH, MLP),
-        "up": weight(LAYERS, WIDTH, MLP),
-        "down": weight(LAYERS, MLP, WIDTH),
+    stack = {
+        "attention_norm": weight(layers, width),
+        "q": weight(layers, width, width),
+        "k": weight(layers, width, KV_HEADS * HEAD),
+        "v": weight(layers, width, KV_HEADS * HEAD),
+        "out": weight(layers, width, width),
+        "mlp_norm": weight(layers, width),
+        "gate": weight(layers, width, mlp),
+        "up": weight(layers, width, mlp),
+        "down": weight(layers, mlp, width),
     }
-    ends = {"embed": weight(VOCABULARY, WIDTH), "head": weight(WIDTH, VOCABULARY)}
-    return {"layers": layers, "norm": weight(WIDTH), **ends}
+    ends = {"embed": weight(VOCABULARY, width), "head": weight(width, VOCABULARY)}
+    return {"layers": stack, "norm": weight(width), **ends}
 
 
 def rms_norm(x, scale):

@@ -2,6 +2,7 @@
 
 from jaxpipe.api.annotations import as_kernel, boundary, shard
 from jaxpipe.api.microbatch import microbatched, value_and_grad
+from jaxpipe.api.search import search
 from jaxpipe.api.step import Step, parallelize
 from jaxpipe.errors import JaxpipeError, JaxpipeWarning
 from jaxpipe.frontend.specs import rules
@@ -12,11 +13,14 @@ from jaxpipe.runtime.checkpoints import restore, save
 from jaxpipe.runtime.mesh import make_mesh
 from jaxpipe.runtime.transfer import gather, reshard
 from jaxpipe.schedules import Schedule
+from jaxpipe.searching import Candidate, Candidates
 from jaxpipe.sharding.rule import Rule, Shard
 from jaxpipe.sharding.rules import register_rule
 from jaxpipe.target.hardware import Hardware
 
 __all__ = [
+    "Candidate",
+    "Candidates",
     "Hardware",
     "JaxpipeError",
     "JaxpipeWarning",
@@ -40,6 +44,7 @@ __all__ = [
     "restore",
     "rules",
     "save",
+    "search",
     "shard",
     "value_and_grad",
 ]

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, entry_axes, spec_axes, ways
 from jaxpipe.ir.ops import Constraint
 from jaxpipe.target.target import Target
@@ -55,6 +56,18 @@ def rules(specs: Mapping[str, PartitionSpec]) -> Rules:
         except (re.error, TypeError) as error:
             raise JaxpipeError(f"The pattern {pattern!r} in rules is no regex: {error}.") from None
     return Rules(tuple(entries))
+
+
+def axes_named(specs: Any) -> Axes:
+    """The axes in a tree of specs, named shardings and `Rules`, in the order they first appear."""
+    found: list[str] = []
+    for given in jax.tree.leaves(specs):
+        given = given.spec if isinstance(given, jax.NamedSharding) else given
+        if isinstance(given, Rules):
+            found += axes_named([spec for _, spec in given.entries])
+        elif isinstance(given, PartitionSpec):
+            found += (axis for entry in compat.spec_entries(given) for axis in entry_axes(entry))
+    return tuple(dict.fromkeys(found))
 
 
 def resolve(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxpipe.frontend.meshes import specs_in_types, under_mesh
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.requests import divided, requested_of_inputs, requested_of_outputs
-from jaxpipe.frontend.tracing import Call, trace_step
+from jaxpipe.frontend.tracing import Call, Traced, trace_step
 from jaxpipe.ir.program import gc_paused
 from jaxpipe.ir.verify import BrokenProgram, verify
 from jaxpipe.passes import (
@@ -66,23 +66,36 @@ PASSES = (
 
 @gc_paused()
 def compile_step(
-    fn: Callable[..., Any], call: Call, leaves: Sequence[Any], options: Options
+    fn: Callable[..., Any],
+    call: Call,
+    leaves: Sequence[Any],
+    options: Options,
+    traced: Traced | None = None,
+    until: str = "lower",
 ) -> Compilation:
-    """Traces `fn` and runs the passes. `leaves` are the arguments', real or abstract."""
+    """Traces `fn`, unless it is `traced` already, and runs the passes `until` the one so named.
+
+    `leaves` are the arguments', real or abstract.
+    """
+    passes = PASSES[: [each.name for each in PASSES].index(until) + 1]
     with options.target.platform.entered():
-        start = _start(fn, call, leaves, options)
+        start = _start(fn, call, leaves, options, traced)
         with under_mesh(start.traced.mesh):
             return fastest_that_fits(
-                start.room, lambda room: run_passes(replace(start, room=room), PASSES)
+                start.room, lambda room: run_passes(replace(start, room=room), passes)
             )
 
 
 def _start(
-    fn: Callable[..., Any], call: Call, leaves: Sequence[Any], options: Options
+    fn: Callable[..., Any],
+    call: Call,
+    leaves: Sequence[Any],
+    options: Options,
+    traced: Traced | None,
 ) -> Compilation:
     current = list(map(options.target.layout, leaves))
     asked = requested_of_inputs(fn, call, current, options)
-    traced = trace_step(fn, call, options, specs_in_types(leaves, options.target))
+    traced = traced or trace_step(fn, call, options, specs_in_types(leaves, options.target))
     program, sizes = traced.program, options.target.sizes
     inputs, uneven_inputs = divided(asked, program.inputs, sizes)
     outputs, uneven_outputs = divided(requested_of_outputs(traced, options), program.outputs, sizes)

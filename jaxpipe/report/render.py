@@ -27,6 +27,7 @@ def _lines(section: Section) -> Iterator[str]:
         for part in textwrap.wrap(last, room, break_on_hyphens=False) or [""]:
             yield f"{start}{part:{section.align[-1]}{room}}".rstrip()
             start = " " * len(start)
+    yield from (f"{_GAP}{line}".rstrip() for line in section.verbatim)
     yield from textwrap.wrap(section.note, _WIDTH, initial_indent=_GAP, subsequent_indent=_GAP)
 
 
@@ -46,4 +47,6 @@ def _html(section: Section) -> str:
     body = "".join(row("td", cells) for cells in section.rows)
     table = f"<table>{row('th', section.header)}{body}</table>" if body else ""
     note = f"<p>{escape(section.note)}</p>" if section.note else ""
-    return f"<p><b>{escape(section.title)}</b></p>{table}{note}"
+    lines = "\n".join(section.verbatim)
+    verbatim = f"<pre>{escape(lines)}</pre>" if lines else ""
+    return f"<p><b>{escape(section.title)}</b></p>{table}{verbatim}{note}"

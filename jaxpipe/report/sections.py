@@ -22,13 +22,25 @@ _REASONS = {
 
 
 class Section(NamedTuple):
-    """A table between a title and a note. `align` has "<" or ">" for each column."""
+    """A table between a title and a note. `align` has "<" or ">" for each column.
+
+    The `verbatim` lines come after the table, and are never wrapped.
+    """
 
     title: str
     header: Sequence[str] = ()
     align: str = ""
     rows: Sequence[Sequence[str]] = ()
     note: str = ""
+    verbatim: Sequence[str] = ()
+
+    def printable(self) -> "Section":
+        return self._replace(
+            title=printable(self.title),
+            rows=[list(map(printable, row)) for row in self.rows],
+            note=printable(self.note),
+            verbatim=list(map(printable, self.verbatim)),
+        )
 
 
 def sections(plan: Figures) -> list[Section]:
@@ -47,15 +59,7 @@ def sections(plan: Figures) -> list[Section]:
         _unruled(plan),
         _assumptions(plan),
     ]
-    return [
-        s._replace(
-            title=printable(s.title),
-            note=printable(s.note),
-            rows=[list(map(printable, row)) for row in s.rows],
-        )
-        for s in found
-        if s.rows or not s.header
-    ]
+    return [each.printable() for each in found if each.rows or not each.header]
 
 
 def _heading(plan: Figures) -> Section:

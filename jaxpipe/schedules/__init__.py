@@ -17,7 +17,7 @@ says which job that is, for every tick and rank, and is what the rest of jaxpipe
 
 from jaxpipe.schedules.forward import forward_only
 from jaxpipe.schedules.jobs import MAX_JOBS, Job
-from jaxpipe.schedules.named import NAMES, build, choose, goes_by_costs, placement
+from jaxpipe.schedules.named import NAMES, build, choose, contenders, goes_by_costs, placement
 from jaxpipe.schedules.packing import tabulate
 from jaxpipe.schedules.schedule import Schedule
 from jaxpipe.schedules.simulator import Costs, Span, Timeline, simulate
@@ -34,6 +34,7 @@ __all__ = [
     "Timeline",
     "build",
     "choose",
+    "contenders",
     "forward_only",
     "goes_by_costs",
     "placement",

@@ -119,6 +119,20 @@ def build(name: str, ranks: int, chunks: int | None, microbatches: int, costs: C
     return next(table for builder in ranking if (table := table_from(builder, microbatches)))
 
 
+def contenders(ranks: int, chunks: int, *, v_shapes: bool) -> list[str]:
+    """The schedules that may be the best for `chunks` on each rank, the simplest first.
+
+    `gpipe` isn't one, since it takes as long as the first and holds more activations.
+    """
+    if chunks == 1:
+        return ["eager_1f1b", "1f1b", "zb_h1"]
+    names = ["interleaved", "1f1b", "zb_interleaved"]
+    if v_shapes and chunks == v_shape.CHUNKS:
+        # On two ranks, v_half has the capacity of zb_v, so its search would find the same table.
+        names += ["zb_v", "v_half"] if ranks > 2 else ["zb_v"]
+    return names
+
+
 def choose(
     ranks: int,
     chunks: int | None,
@@ -130,8 +144,7 @@ def choose(
 ) -> Table:
     """The table for `schedule="auto"`: the fastest that needs no more memory than the baseline.
 
-    The baseline is `eager_1f1b`, or `interleaved` with several chunks on a rank, and it wins ties.
-    `gpipe` is no candidate, since it takes as long as the baseline and holds more activations.
+    The baseline is the first of the `contenders`, and it wins ties.
 
     Args:
       ranks: The size of the pipe axis.
@@ -142,13 +155,7 @@ def choose(
       v_shapes: Whether `zb_v` and `v_half` may be chosen, which put the chunks on other ranks.
     """
     chunks = 1 if chunks is None else chunks
-    if chunks == 1:
-        names = ["eager_1f1b", "1f1b", "zb_h1"]
-    else:
-        names = ["interleaved", "1f1b", "zb_interleaved"]
-    if v_shapes and chunks == v_shape.CHUNKS:
-        # On two ranks, v_half has the capacity of zb_v, so its search would find the same table.
-        names += ["zb_v", "v_half"] if ranks > 2 else ["zb_v"]
+    names = contenders(ranks, chunks, v_shapes=v_shapes)
     tables = [build(name, ranks, chunks, microbatches, costs) for name in names]
     baseline = tables[0]
     tables.sort(key=lambda table: duration(table, costs))

@@ -41,12 +41,14 @@ class Charge(NamedTuple):
       op: The kernel's product, or else its last op.
       axes: Those of a collective. A kernel has none.
       recomputed: Whether it repeats a checkpointed part of the forward pass.
+      runs: How often the op runs in that time.
     """
 
     op: Op
     seconds: float
     axes: Axes = ()
     recomputed: bool = False
+    runs: int = 1
 
 
 def total(charges: Sequence[Charge]) -> float:
@@ -107,8 +109,9 @@ class Timer:
             seconds = self.links.seconds(op.name, axes, nbytes, self.links.devices(op))
             return [Charge(op, seconds, axes, recomputed)] if axes else []
         if op.bodies:
+            trips = op.trips
             return [
-                Charge(x.op, x.seconds * op.trips, x.axes, recomputed or x.recomputed)
+                Charge(x.op, x.seconds * trips, x.axes, recomputed or x.recomputed, x.runs * trips)
                 for x in self._inside(op)
             ]
         stated = work_of(op).nbytes if len(kernel.ops) == 1 else None

@@ -16,6 +16,7 @@ are copied into each chunk that needs them.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut
@@ -32,6 +33,7 @@ from jaxpipe.passes.cut.ends import choose_with_ends
 from jaxpipe.passes.cut.forward import forward_pass, mirrored_steps, weights_of_gradients
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import unroll_outer_scans
+from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.cut.prices import Prices
 from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
 from jaxpipe.passes.cut.tails import lift_tail
@@ -42,8 +44,6 @@ from jaxpipe.passes.cut.twins import (
     with_shared_weights,
 )
 
-_Chooser = Callable[[Loop, Collection[Value]], tuple[Graph, Choice]]
-
 _MOST_CHUNKS_FOLLOWED = 16
 """An evaluation loop tries placements with up to this many chunks on a rank."""
 
@@ -52,15 +52,14 @@ def run(compilation: Compilation) -> Compilation:
     program, options = compilation.program, compilation.options
     _refuse_nested_loops(program)
     _refuse_unknown_types(program)
-    origins = _origins(compilation)
     used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
 
     def cut_loop(loop: Loop, how: Cut, placement: Placement) -> Sequence[Op]:
-        choose = partial(_choose, compilation, origins, how, placement)
+        cut = _cut_traced if isinstance(loop, TracedLoop) else _cut_plain
+        kept = _without_unused_results(loop, used) if isinstance(loop, TracedLoop) else loop
         try:
-            if isinstance(loop, TracedLoop):
-                return [_cut_traced(_without_unused_results(loop, used), choose, len(placement))]
-            return _cut_plain(loop, weights_of_gradients(compilation, loop), choose, len(placement))
+            loss = _loss_of(compilation, kept, len(placement))
+            return cut(kept, loss, *_choose(compilation, loss, how, placement))
         except JaxpipeError as error:
             if isinstance(error, TooFewSegments) and compilation.target.ranks == 1:
                 return cut_loop(loop, "auto", (0,))
@@ -71,6 +70,13 @@ def run(compilation: Compilation) -> Compilation:
     each = partial(cut_loop, how=options.cut, placement=options.placement)
     ops = [new for op in program.ops for new in (each(op) if isinstance(op, Loop) else [op])]
     return compilation.with_program(without_aliases(program.with_ops(ops)))
+
+
+def outline(compilation: Compilation, loop: Loop) -> Outline:
+    """The segments of a `loop` that this pass has yet to cut."""
+    loss, how = _loss_of(compilation, loop, chunks=2), compilation.options.cut
+    prices = Prices(compilation, loss.forward, loss.active)
+    return Outline.of(_graph_of(compilation, loss, how, prices.of), how)
 
 
 def _origins(compilation: Compilation) -> dict[Value, Origin]:
@@ -129,57 +135,78 @@ def _without_unused_results(loop: TracedLoop, used: Collection[Value]) -> Traced
     )
 
 
-def _choose(
-    compilation: Compilation,
-    origins: Mapping[Value, Origin],
-    how: Cut,
-    placement: Placement,
-    loop: Loop,
-    active: Collection[Value],
-) -> tuple[Graph, Choice]:
-    """The cut of `loop`, whose body is a forward pass. A gradient flows through `active`."""
-    body, operands = loop.body, loop.operands
-    known = {v: origins.get(operands[v], Origin("", v.ndim)) for v in loop.shared_inputs}
-    prices = Prices(compilation, loop, active)
-    cost = prices.of if len(placement) > 1 else lambda _: 0.0
-    graph = build_graph(body, known, active, cost, every_step=gives_counts(how))
-    others = [] if loop.trained else _usual_placements(max(placement) + 1)
-    choose = partial(choose_cut, body, cut=how, placements=[placement, *others], prices=prices)
-    span = compilation.options.span if any(placement) else False
-    return graph, choose_with_ends(graph, how, span, len(placement), prices, choose)
+class _Loss(NamedTuple):
+    """What a loop's cut is chosen on.
 
-
-def _cut_traced(loop: TracedLoop, choose: _Chooser, chunks: int) -> TracedLoop:
-    """`loop` with a chunk for its ops, and with the placement that was chosen."""
-    body, shared, trained = _unrolled(loop, chunks), loop.shared_inputs, loop.trained_inputs
-    active = differentiable(body.ops, trained)
-    graph, choice = choose(loop.with_bodies(body), active)
-    steps = steps_of(body, graph, choice)
-    body = tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active))
-    loop = loop.with_bodies(prune(body), placement=choice.placement, spans=choice.spans)
-    return loop.with_bodies(tag_the_rest(loop, trained))
-
-
-def _cut_plain(
-    loop: Loop, weights: Sequence[Sequence[Value]], choose: _Chooser, chunks: int
-) -> Sequence[Op]:
-    """Likewise for a plain step's loop, followed by the ops that are lifted out of it.
-
-    `weights` has the shared inputs that each of its gradients updates.
+    Attributes:
+      body: The loop's, ready to be cut.
+      forward: The loop with only the forward pass of `body`.
+      weights: For each gradient, the shared inputs that it updates.
+      trained: The inputs that get a gradient.
+      active: The values that a gradient flows through.
     """
+
+    body: Program
+    forward: Loop
+    weights: Sequence[Sequence[Value]]
+    trained: Sequence[Value]
+    active: Collection[Value]
+
+
+def _loss_of(compilation: Compilation, loop: Loop, chunks: int) -> _Loss:
     body, shared = _unrolled(loop, chunks), loop.shared_inputs
+    if isinstance(loop, TracedLoop):
+        own = loop.trained_inputs
+        active = differentiable(body.ops, own)
+        return _Loss(body, loop.with_bodies(body), [[weight] for weight in own], own, active)
+    weights = weights_of_gradients(compilation, loop)
     trained = [weight for own in weights for weight in own]
     trained = trained or [value for value in shared if loop.trained and value.is_inexact]
     active = differentiable(body.ops, trained)
     body = with_shared_weights(body, shared, active)
-    graph, choice = choose(forward_pass(loop.with_bodies(body)), active)
+    return _Loss(body, forward_pass(loop.with_bodies(body)), weights, trained, active)
+
+
+def _graph_of(
+    compilation: Compilation, loss: _Loss, how: Cut, cost: Callable[[Op], float]
+) -> Graph:
+    loop, origins = loss.forward, _origins(compilation)
+    operands = loop.operands
+    known = {v: origins.get(operands[v], Origin("", v.ndim)) for v in loop.shared_inputs}
+    return build_graph(loop.body, known, loss.active, cost, every_step=gives_counts(how))
+
+
+def _choose(
+    compilation: Compilation, loss: _Loss, how: Cut, placement: Placement
+) -> tuple[Graph, Choice]:
+    loop = loss.forward
+    prices = Prices(compilation, loop, loss.active)
+    graph = _graph_of(compilation, loss, how, prices.of if len(placement) > 1 else lambda _: 0.0)
+    others = [] if loop.trained else _usual_placements(max(placement) + 1)
+    choose = partial(choose_cut, loop.body, cut=how, placements=[placement, *others], prices=prices)
+    span = compilation.options.span if any(placement) else False
+    return graph, choose_with_ends(graph, how, span, len(placement), prices, choose)
+
+
+def _cut_traced(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
+    """`loop` with a chunk for its ops, and with the placement that was chosen."""
+    body, shared = loss.body, loop.shared_inputs
+    steps = steps_of(body, graph, choice)
+    body = tag_nodes(body, steps, choice.placement, movable(body.ops, shared, loss.active))
+    loop = loop.with_bodies(prune(body), placement=choice.placement, spans=choice.spans)
+    return [loop.with_bodies(tag_the_rest(loop, loss.trained))]
+
+
+def _cut_plain(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
+    """Likewise for a plain step's loop, followed by the ops that are lifted out of it."""
+    body, shared = loss.body, loop.shared_inputs
     steps = steps_of(body, graph, choice)
     steps |= mirrored_steps(body, steps)
-    body = prune(tag_nodes(body, steps, choice.placement, movable(body.ops, shared, active)))
+    body = prune(tag_nodes(body, steps, choice.placement, movable(body.ops, shared, loss.active)))
     twins = find_twins(body, shared)
-    body = tag_backward_ops(body, shared, twins, weights, len(choice.placement))
+    body = tag_backward_ops(body, shared, twins, loss.weights, len(choice.placement))
     cut, rest = lift_tail(loop.with_bodies(body, placement=choice.placement, spans=choice.spans))
-    body = with_plain_routes(tag_the_rest(cut, trained), twins)
+    body = with_plain_routes(tag_the_rest(cut, loss.trained), twins)
 
     builder, first = Builder(), cut.first_gradient
     sums = builder.add(cut.with_bodies(with_barriers_joined(prune(body))))[first:]

@@ -54,6 +54,13 @@ def gives_counts(cut: Cut) -> TypeGuard[Sequence[int]]:
     return isinstance(cut, Sequence) and not isinstance(cut, str)
 
 
+def granularities(graph: Graph, cut: Cut) -> list[Granularity]:
+    """The sets of places where the user's `cut` lets `graph` be cut."""
+    if isinstance(cut, str | re.Pattern) and cut != "auto":
+        return [Granularity(pattern_positions(graph, compile_pattern(cut)))]
+    return [Granularity(graph.marks)] if graph.marks else automatic_cuts(graph)
+
+
 def choose_cut(
     body: Program,
     graph: Graph,
@@ -72,10 +79,7 @@ def choose_cut(
     if gives_counts(cut):
         return _by_counts(graph, cut, placement)
 
-    if isinstance(cut, str | re.Pattern) and cut != "auto":
-        options = [Granularity(pattern_positions(graph, compile_pattern(cut)))]
-    else:
-        options = [Granularity(graph.marks)] if graph.marks else automatic_cuts(graph)
+    options = granularities(graph, cut)
     if isinstance(cut, Mapping):
         return _by_pins(graph, options, cut, placement)
 

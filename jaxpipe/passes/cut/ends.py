@@ -42,7 +42,7 @@ def choose_with_ends(
 ) -> Choice:
     """The cut, with spanning ends if `span` says so. `choose` cuts a graph into `chunks` chunks."""
     may_span = span is True or (span == "auto" and cut == "auto")
-    ends = _unpinned(graph, _find_ends(graph, chunks), cut) if may_span else Ends()
+    ends = _unpinned(graph, find_ends(graph, chunks), cut) if may_span else Ends()
     if not ends.nodes or (span == "auto" and _are_tied_down(graph, ends)):
         return choose(graph)
     try:
@@ -57,7 +57,7 @@ def choose_with_ends(
     return _with_ends(middle, ends)
 
 
-def _find_ends(graph: Graph, chunks: int) -> Ends:
+def find_ends(graph: Graph, chunks: int) -> Ends:
     """Layers of a scan are never an end, so a model may have one end, or none."""
     nodes, in_order = graph.nodes, between(graph, automatic_cuts(graph)[0].positions)
     by_depth = side_by_side(graph, in_order, chunks)

@@ -1,0 +1,221 @@
+"""Choosing the next setting to plan, and when to stop."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.report.names import count, duration, size
+from jaxpipe.searching.candidates import Tally, described
+from jaxpipe.searching.corrections import Corrections
+from jaxpipe.searching.estimates import Estimator
+from jaxpipe.searching.planner import Planned
+from jaxpipe.searching.request import Setting
+
+_ENOUGH = 8
+"""If there is time, at least this many candidates are found, to compare the best with."""
+
+_HOPELESS = math.log(2e-4)
+"""A setting is worth planning if it is expected to save more than this share of the step."""
+
+_UNLIKELY = math.log(0.02)
+"""It is not, if its chance to fit is below this."""
+
+_LARGEST_POOL, _PER_SIZE, _PER_MESH = 5000, 200, 20
+"""Of more settings than the first, only the fastest of each size in memory, and of each mesh, are
+kept."""
+
+_PER_ESTIMATE = 1.5e-5
+"""Seconds of work."""
+
+
+class Explorer:
+    """Plans the settings for a number of devices, the one that is expected to gain most first.
+
+    Attributes:
+      planned: The plans so far, by their settings' positions.
+      refusals: Likewise the errors of the settings that the compiler refused.
+    """
+
+    def __init__(self, estimator: Estimator, devices: int, *, only_lean: bool = False) -> None:
+        self.estimator, self.devices, space = estimator, devices, estimator.space
+        self._planner, self._request, self._budget = (
+            space.planner,
+            space.request,
+            space.planner.budget,
+        )
+        settings = list(space.settings(devices, only_lean=only_lean))
+        figures = np.array(list(map(estimator.estimate, settings))).reshape(-1, 4) + 1e-12
+        self._budget.spent += _PER_ESTIMATE * len(settings)
+        self._bounds = figures[:, 2:]
+        pool = _shortlist(settings, figures[:, 0], figures[:, 1])
+        self._settings = [settings[i] for i in pool]
+        self._seconds, self._memory = np.log(figures[pool, :2]).T
+        self._least_seconds, self._least_memory = self._bounds[pool].T
+        self._meshes = np.array(_numbered([each.sizes for each in self._settings]), int)
+        features = self._features()
+        self._time_errors, self._memory_errors = (Corrections(features, x) for x in (0.1, 0.15))
+        self._refused = Corrections(features, 0.1)
+        self._work: list[float] = []
+        self.planned: dict[int, Planned] = {}
+        self.refusals: dict[int, JaxpipeError] = {}
+        self.is_out_of_time = False
+
+    def fitting(self) -> list[Planned]:
+        """The plans that fit, the fastest first. Of equals, the smaller and simpler comes first."""
+        usable = self._request.usable
+        found = [(i, x) for i, x in self.planned.items() if x.plan.fits]
+        found.sort(key=lambda pair: (pair[1].seconds, pair[1].plan.memory.total, pair[0]))
+        return [each for _, each in found if each.plan.memory.total <= usable]
+
+    def tally(self) -> Tally:
+        ruled_out = int(self._is_ruled_out(*self._bounds.T).sum())
+        tried = [*self.planned, *self.refusals]
+        ruled_out -= int(self._is_ruled_out(self._least_seconds, self._least_memory)[tried].sum())
+        return Tally(
+            len(self._bounds), len(self.planned), len(self.refusals), ruled_out, self.is_out_of_time
+        )
+
+    def run(self) -> None:
+        if not self._settings:
+            raise self.estimator.space.why_empty()
+        self._budget.report(f"{count(len(self._bounds), 'setting')} to choose from")
+        while (row := self._next()) is not None:
+            if self.planned and not self._budget.affords(max(self._work)):
+                self.is_out_of_time = True
+                return
+            best = self.fitting()[:1]
+            self._try(row)
+            self._report(is_news=self.fitting()[:1] != best)
+
+    def first_that_fits(self, tries: int) -> Planned | None:
+        """Plans only the settings that are likeliest to fit, until one does."""
+        while self._settings and len(self._work) < tries and not self.fitting():
+            chances = np.where(self._open(), self._chances(), -np.inf)
+            if chances.max() < _UNLIKELY:
+                break
+            self._try(int(chances.argmax()))
+        return next(iter(self.fitting()), None)
+
+    def _next(self) -> int | None:
+        is_open, chances, fitting = self._open(), self._chances(), self.fitting()
+        if not self.planned and not (is_open & (chances > _UNLIKELY)).any():
+            return _best(chances, self._untried())  # The nearest one, for the error.
+        gains = chances + self._gains(fitting)
+        may_fit = is_open & (chances > _UNLIKELY)
+        pipe_axis = self._request.pipe_axis
+        is_flat = np.array([dict(x.sizes).get(pipe_axis, 1) == 1 for x in self._settings])
+        # Users will ask how the best compares with no pipeline.
+        flat = [each for each in self.planned if is_flat[each]]
+        if fitting and len(flat) < 2 and not any(self.planned[i] in fitting for i in flat):
+            if (row := _best(gains, may_fit & is_flat)) is not None:
+                return row
+        work = np.mean(self._work) if self._work else 0.0
+        left = self.tally().unplanned
+        if left <= is_open.sum() and self._budget.affords(left * work) and is_open.any():
+            return _best(gains, is_open)
+        if (row := _best(gains, may_fit & (gains > _HOPELESS))) is not None:
+            return row
+        if len(fitting) >= _ENOUGH:
+            return None
+        is_new = ~np.isin(self._meshes, self._meshes[list(self.planned)])
+        return _best(gains, may_fit & is_new) if (may_fit & is_new).any() else _best(gains, may_fit)
+
+    def _try(self, row: int) -> None:
+        before = self._budget.spent
+        try:
+            self.planned[row] = planned = self._planner.plan(self._settings[row])
+        except JaxpipeError as error:
+            self.refusals[row] = error
+            self._budget.spent += 0.3 * max(self._work, default=before)
+        else:
+            seconds, memory = np.log(np.array([planned.seconds, planned.plan.memory.total]) + 1e-12)
+            self._time_errors.observe(row, seconds - self._seconds[row])
+            self._memory_errors.observe(row, memory - self._memory[row])
+        self._refused.observe(row, float(row in self.refusals))
+        self._work.append(self._budget.spent - before)
+
+    def _untried(self) -> np.ndarray:
+        return ~np.isin(np.arange(len(self._settings)), [*self.planned, *self.refusals])
+
+    def _open(self) -> np.ndarray:
+        return self._untried() & ~self._is_ruled_out(self._least_seconds, self._least_memory)
+
+    def _is_ruled_out(self, least_seconds: np.ndarray, least_memory: np.ndarray) -> np.ndarray:
+        """Runners-up are wanted too, so a setting must be slower than `_ENOUGH` others."""
+        fitting = self.fitting()
+        slowest = fitting[_ENOUGH - 1].seconds if len(fitting) >= _ENOUGH else math.inf
+        return (least_seconds > slowest) | (least_memory > self._request.usable)
+
+    def _chances(self) -> np.ndarray:
+        """The logarithm of each setting's chance to be accepted, and to fit."""
+        error, deviation = self._memory_errors.predict()
+        room = (math.log(self._request.usable) - self._memory - error) / deviation
+        accepted = np.clip(1 - self._refused.predict()[0], 0.01, 1)
+        return np.log(accepted) - np.logaddexp(0, -_LOGISTIC * room)
+
+    def _gains(self, fitting: Sequence[Planned]) -> np.ndarray:
+        """The logarithm of the share of the best time that each setting is expected to save."""
+        error, deviation = self._time_errors.predict()
+        expected = self._seconds + error
+        if not fitting:
+            return -4 * (expected - expected.min())
+        lead = _LOGISTIC * (math.log(fitting[0].seconds + 1e-12) - expected) / deviation
+        softplus = np.where(lead < -30, lead, np.log(np.logaddexp(0, np.maximum(lead, -30))))
+        return softplus + np.log(deviation / _LOGISTIC)
+
+    def _features(self) -> np.ndarray:
+        """Rows of numbers, whose differences add up to about 1 for each choice that differs."""
+        estimator, settings = self.estimator, self._settings
+        pipe_axis = self._request.pipe_axis
+        numbers, labels = [], []
+        for each in settings:
+            sizes = dict(each.sizes)
+            ranks = sizes.get(pipe_axis, 1)
+            chunks = estimator.chunks(each.schedule, ranks, each.chunks)
+            rows = estimator.space.local_rows(sizes, each.microbatches)
+            numbers.append([*sizes.values(), chunks, rows])
+            forms = ranks > 1, ranks > 1, each.microbatches is None, estimator.is_dealt(each)
+            labels.append(
+                (*forms, *(id(x) if callable(x) else str(x) for x in each[2:3] + each[4:]))
+            )
+        columns = [np.array(_numbered(column)) for column in zip(*labels, strict=True)]
+        one_hot = [x == label for x in columns for label in range(x.max() + 1)]
+        return 0.5 * np.column_stack([np.log2(numbers), *one_hot]) if settings else np.zeros((0, 0))
+
+    def _report(self, is_news: bool) -> None:
+        if best := self.fitting()[:1]:
+            state = f"the best takes {duration(best[0].seconds)}: {described(best[0].candidate)}"
+        else:
+            least = min((x.plan.memory.total for x in self.planned.values()), default=0)
+            state = f"none fits yet, the smallest takes {size(least)}"
+        self._budget.report(f"planned {len(self.planned)}, {state}", is_news=is_news)
+
+
+_LOGISTIC = 1.7
+"""With this slope, the logistic function is within 0.01 of the normal distribution's."""
+
+
+def _best(scores: np.ndarray, allowed: np.ndarray) -> int | None:
+    """The first allowed row with the highest score. Rounding hides how machines differ in it."""
+    return int(np.where(allowed, scores.round(6), -np.inf).argmax()) if allowed.any() else None
+
+
+def _numbered(labels: Sequence[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(label, len(numbers)) for label in labels]
+
+
+def _shortlist(settings: Sequence[Setting], seconds: np.ndarray, memory: np.ndarray) -> list[int]:
+    """The positions of the settings that are worth a look, whatever the memory really is."""
+    if len(settings) <= _LARGEST_POOL:
+        return list(range(len(settings)))
+    kept, seen = [], Counter[Hashable]()
+    sizes = np.floor(4 * np.log2(memory)).tolist()
+    for i in np.argsort(seconds, kind="stable").tolist():
+        seen.update((sizes[i], settings[i].sizes))
+        if seen[sizes[i]] <= _PER_SIZE or seen[settings[i].sizes] <= _PER_MESH:
+            kept.append(i)
+    return sorted(kept)

@@ -1,0 +1,226 @@
+"""The settings that a step could run in."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from jaxpipe import schedules
+from jaxpipe.errors import JaxpipeError
+from jaxpipe.frontend.meshes import under_mesh
+from jaxpipe.frontend.requests import stated_specs
+from jaxpipe.frontend.specs import axes_named
+from jaxpipe.ir import compat
+from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
+from jaxpipe.ir.loop import Loop
+from jaxpipe.passes import cut
+from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.cut.outline import Outline
+from jaxpipe.passes.rough import batch_inputs
+from jaxpipe.schedules import Schedule
+from jaxpipe.searching.planner import Planner
+from jaxpipe.searching.request import SAVE_PRODUCTS, Setting
+
+_MOST_CHUNKS = 8
+"""On each rank."""
+
+_PRIMES = 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
+
+
+class _Pipeline(NamedTuple):
+    schedule: str | Schedule
+    chunks: int | None
+    span: Any
+    remat: Any
+
+
+class Space:
+    """What the trace pass tells of a step, and the settings that follow from it.
+
+    Attributes:
+      rows: The number in the batch.
+      row_axes: The axes that split them.
+      batch_axes: Those that split the batch in any dimension, and so could split the state too.
+      axes: All axes, with those last that need the fastest links.
+      own_microbatches: Their number, if the step makes its own loop.
+      outline: The model's segments, or None if the step can't have a loop.
+      why_no_pipeline: The error that says why it can't.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.request = planner, planner.request
+        self.own_microbatches = planner.loops[0].microbatches if planner.loops else None
+        self.why_no_pipeline = ""
+        traced = self._with_loop()
+        loops = traced.program.find(Loop)
+        loop = next((each for each in loops if each.trained), loops[0] if loops else None)
+        self.trains = bool(loop.trained if loop else traced.successors)
+        self.rows, self.row_axes, self.batch_axes = _batch(traced, loop)
+        pipe = [axis for axis in self.request.axes if axis == self.request.pipe_axis]
+        self.axes = tuple(dict.fromkeys((*pipe, *self.batch_axes, *self.request.axes)))
+        self.outline: Outline | None = None
+        if loop:
+            with traced.target.platform.entered(), under_mesh(traced.traced.mesh):
+                self.outline = cut.outline(traced, loop)
+        self._pipelines = cache(self._pipelines_on)
+
+    def _with_loop(self) -> Compilation:
+        """The step after the trace pass, with micro-batches if it can have any."""
+        planner, fixed = self.planner, self.request.fixed
+
+        def traced(count: int | None) -> Compilation:
+            return planner.compile(planner.neutral(planner.smallest, count), until="trace")[0]
+
+        if "microbatches" in fixed or self.own_microbatches:
+            return traced(fixed.get("microbatches"))
+        whole, errors = traced(None), []
+        lengths = {n for value in whole.program.inputs for n in value.shape[:2]}
+        for count in (prime for prime in _PRIMES if any(n % prime == 0 for n in lengths)):
+            try:
+                return traced(count)
+            except JaxpipeError as error:
+                errors.append(error)
+                if error.where:  # The rows interact.
+                    break
+        self.why_no_pipeline = str(errors[-1]) if errors else "The batch can't be divided."
+        return whole
+
+    def settings(self, devices: int, *, only_lean: bool = False) -> Iterator[Setting]:
+        """With `only_lean`, just those with a mesh's smallest micro-batches."""
+        batchings = [(tuple(sizes.items()), count) for sizes, count in self.batchings(devices)]
+        for mesh, count in dict(batchings).items() if only_lean else batchings:
+            sizes, has_loop = dict(mesh), bool(count or self.own_microbatches)
+            pipelines = self._pipelines(sizes.get(self.request.pipe_axis, 1), has_loop)
+            each = itertools.product(pipelines, self._shardings(sizes))
+            yield from (Setting(mesh, count, *pipeline, *sharding) for pipeline, sharding in each)
+
+    def batchings(self, devices: int) -> list[tuple[dict[str, int], int | None]]:
+        """Each mesh with each number of micro-batches whose rows its axes divide.
+
+        Padding serves where the caller has left no other way.
+        """
+        pairs = [(sizes, n) for sizes in self.meshes(devices) for n in self.counts(sizes)]
+        even = [pair for pair in pairs if self.local_rows(*pair).is_integer()]
+        return even or [pair for pair in pairs if self.local_rows(*pair) > 1] or pairs
+
+    def meshes(self, devices: int) -> Iterator[dict[str, int]]:
+        most_ranks = self.outline.most_chunks if self.outline else 1
+        for factors in _factorizations(devices, len(self.axes)):
+            sizes = dict(zip(self.axes, factors, strict=True))
+            is_allowed = all(sizes[axis] in each for axis, each in self.request.sizes.items())
+            if is_allowed and sizes.get(self.request.pipe_axis, 1) <= most_ranks:
+                yield sizes
+
+    def local_rows(self, sizes: Sizes, microbatches: int | None) -> float:
+        """The rows of one micro-batch on one device."""
+        count = microbatches or self.own_microbatches or 1
+        return self.rows / (count * ways(self.row_axes, sizes))
+
+    def counts(self, sizes: Sizes) -> Sequence[int | None]:
+        """The values of `microbatches` to try on a mesh."""
+        fixed = self.request.fixed
+        if "microbatches" in fixed or self.own_microbatches or not self.outline:
+            return [fixed.get("microbatches")]
+        if isinstance(fixed.get("schedule"), Schedule):
+            return [fixed["schedule"].microbatches]
+        counts = _divisors(self.rows)[1:]
+        return counts if sizes.get(self.request.pipe_axis, 1) > 1 else [None, *counts]
+
+    def why_empty(self) -> JaxpipeError:
+        """The error for a space without a setting."""
+        request, outline = self.request, self.outline
+        limits = [f"{axis} may be {sorted(each)}" for axis, each in request.sizes.items()]
+        limits += [f"the model has {outline.most_chunks} segments"] if outline else []
+        given = [name for name in ("schedule", "chunks", "cut") if name in request.fixed]
+        limits += [f"you fixed {' and '.join(given)}"] if given else []
+        return JaxpipeError(
+            f"No mesh of {request.devices} devices with the axes {self.axes} suits this step: "
+            f"{'; '.join(limits) or 'it has no pipeline'}. Fix less, or name another axis in "
+            f'in_specs, such as P("data") for the batch. {self.why_no_pipeline}'.rstrip()
+        )
+
+    def _choices(self, name: str, *choices: Any) -> Sequence[Any]:
+        return [self.request.fixed[name]] if name in self.request.fixed else choices
+
+    def _pipelines_on(self, ranks: int, has_loop: bool) -> list[_Pipeline]:
+        """On one rank, chunks only say which parts of the model are rematerialized together."""
+        outline, fixed = self.outline, self.request.fixed
+        most = min(_MOST_CHUNKS, outline.most_chunks // ranks) if outline and has_loop else 1
+        spans = (False, True) if ranks > 1 and outline and outline.has_ends else (False,)
+        remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
+        found = []
+        for chunks in self._choices("chunks", *range(1, most + 1)):
+            names = schedules.contenders(ranks, chunks or 1, v_shapes=True)
+            names = names if ranks > 1 and self.trains else ["auto"]
+            for schedule in self._choices("schedule", *names):
+                if self._is_valid(ranks, schedule, chunks):
+                    each = self._choices("span", *spans), self._choices("remat", *remats)
+                    found += (_Pipeline(schedule, chunks, *x) for x in itertools.product(*each))
+        if ranks == 1 and not fixed.keys() & {"chunks", "schedule", "cut"}:
+            useful = [each for each in found if (each.chunks != 1) == bool(each.remat)]
+            return useful or found
+        return found
+
+    def _is_valid(self, ranks: int, schedule: str | Schedule, chunks: int | None) -> bool:
+        """Whether these suit each other, and the caller's `cut`."""
+        sizes = self.planner.smallest | {self.request.pipe_axis or "": ranks}
+        try:
+            placement = self.request.options(sizes, schedule=schedule, chunks=chunks).placement
+        except JaxpipeError:
+            return False
+        return ranks == 1 or (bool(self.outline) and len(placement) <= self.outline.most_chunks)
+
+    def _shardings(self, sizes: Sizes) -> list[tuple[Any, Any, Any]]:
+        """Each `zero_axis`, `fsdp_axis` and `fsdp_gather`, from the least splitting to the most."""
+        axes = tuple(axis for axis in self.batch_axes if sizes[axis] > 1 and self.trains)
+        split = [None, axes[0] if len(axes) == 1 else axes] if axes else [None]
+        found = []
+        for fsdp in self._choices("fsdp_axis", *split):
+            is_split = ways(entry_axes(fsdp), sizes) > 1  # FSDP implies ZeRO.
+            zeros = self._choices("zero_axis", *([None] if is_split else split))
+            gathers = self._choices("fsdp_gather", *(["step", "job"] if is_split else ["auto"]))
+            found += [(zero, fsdp, gather) for zero in zeros for gather in gathers]
+        return found
+
+
+def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes]:
+    """The number of rows, the axes that split them, and all axes that split the batch."""
+    program = traced.program
+    specs = dict(zip(program.inputs, stated_specs(traced.call, traced.options), strict=True))
+    batch = batch_inputs(traced) if loop else _guessed_batch(traced)
+    if not batch:
+        return loop.microbatches if loop else 1, (), ()
+    first = max(batch, key=lambda value: (bool(axes_named(specs[value])), value.size))
+    dim = 0
+    for part in loop.sliced_inputs if loop else ():  # The rows are where a micro-batch is shorter.
+        if (part.ndim, part.size * loop.microbatches) == (first.ndim, first.size):
+            dim = next((d for d, n in enumerate(part.shape) if n != first.shape[d]), 0)
+    entries = compat.spec_entries(specs[first]) if specs[first] is not None else ()
+    pipe = {traced.options.pipe_axis}
+    row_axes = entry_axes(entries[dim]) if dim < len(entries) else ()
+    batch_axes = axes_named([specs[value] for value in batch])
+    return first.shape[dim], *(tuple(a for a in x if a not in pipe) for x in (row_axes, batch_axes))
+
+
+def _guessed_batch(traced: Compilation) -> list[Any]:
+    """Without a loop, it is taken to be the last argument with a spec that isn't state."""
+    leaves, specs = traced.traced.leaves, stated_specs(traced.call, traced.options)
+    state = {leaves[i].argument for i in traced.successors.values()}
+    split = {leaf.argument for leaf, spec in zip(leaves, specs, strict=True) if axes_named(spec)}
+    last = max(split - state, default=None)
+    each = zip(traced.program.inputs, leaves, strict=True)
+    return [value for value, leaf in each if leaf.argument == last and value.ndim]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _factorizations(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count == 0:
+        yield from [()] * (number == 1)
+        return
+    for first in _divisors(number):
+        yield from ((first, *rest) for rest in _factorizations(number // first, count - 1))
