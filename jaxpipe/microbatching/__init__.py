@@ -44,7 +44,7 @@ class _Looped(NamedTuple):
     """A step with its loops, the inputs whose rows they split, and the rows that stay whole."""
 
     program: Program
-    inputs: list[Value]
+    inputs: dict[Value, int]
     wholes: list[Whole]
 
 
@@ -55,8 +55,8 @@ class _Refusal(Exception):
         self.problem, self.op, self.progress = problem, op, progress
 
 
-def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
-    """The step with its loops, and the inputs whose rows those split."""
+def microbatch(batch: Batch) -> tuple[Program, dict[Value, int]]:
+    """The step with its loops, and the inputs whose rows those split, with the rows' dimension."""
     if loops := batch.program.find(Loop):
         raise JaxpipeError(
             "The step calls jaxpipe's value_and_grad or microbatched, which makes micro-batches "
@@ -91,7 +91,8 @@ def microbatch(batch: Batch) -> tuple[Program, list[Value]]:
 
 def _with_loops(batch: Batch, rows: Rows) -> _Looped:
     program, sorting = _sorted(batch, with_constant_carries(batch.program), rows)
-    inputs = [v for v in program.inputs if v in sorting.rows and v not in batch.state]
+    split = (v for v in program.inputs if v in sorting.rows and v not in batch.state)
+    inputs = {value: sorting.rows[value].dim for value in split}
     wholes: list[Whole] = []
     while sorting.needs_loop:
         has_more = any(_has_rows(op, sorting) and op.holds(Trait.PRODUCT) for op in sorting.late)
@@ -103,7 +104,7 @@ def _with_loops(batch: Batch, rows: Rows) -> _Looped:
         if not any(op.holds(Trait.PRODUCT) for op in sorting.looped):
             break
     _refuse_idle_loops(batch, program)
-    return _Looped(program, inputs or batch.inputs[:1], wholes)
+    return _Looped(program, inputs or {batch.inputs[0]: rows.dim}, wholes)
 
 
 def _sorted(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sorting]:

@@ -69,7 +69,7 @@ class Compilation:
       program: The step now. After the last pass it is what every device runs.
       facts: What holds now.
       history: The program after each pass so far, by the pass's name.
-      batch: The inputs whose rows `microbatches` splits (trace).
+      batch: The inputs whose rows `microbatches` splits, each with the rows' dimension (trace).
       successors: For each output that will be fed back, the input that it becomes (trace).
       input_ranks: The rank on which each input lives, or None for the whole mesh (place).
       output_ranks: Likewise for each output that is not fed back (place).
@@ -98,7 +98,7 @@ class Compilation:
     facts: Fact = Fact.GLOBAL_SHAPES
     history: Mapping[str, Program] = field(default_factory=dict)
 
-    batch: Sequence[Value] = ()
+    batch: Mapping[Value, int] = field(default_factory=dict)
     successors: Mapping[int, int] = field(default_factory=dict)
     input_ranks: Sequence[int | None] = ()
     output_ranks: Sequence[int | None] = ()

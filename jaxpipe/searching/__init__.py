@@ -29,8 +29,9 @@ def find_candidates(request: Request, time_limit: float, progress: bool) -> Cand
     budget = Budget(time_limit, progress)
     planner = Planner(request, budget)
     space = Space(planner)
-    estimator = Estimator(space, Profile.of(space))
-    explorer = Explorer(estimator, request.devices)
+    if not (settings := list(space.settings(request.devices))):
+        raise space.why_empty()
+    explorer = Explorer(Estimator(space, Profile.of(space)), settings)
     explorer.run()
     if not (fitting := explorer.fitting()):
         raise explain_shortage(explorer)

@@ -17,6 +17,8 @@ _PER_PASS, _PER_OP, _PER_BODY_OP, _PER_TICK = 2e-3, 6e-5, 2e-5, 4e-5
 """Seconds on one core of a server: for each op, each op in a body that is shared, and each entry
 of a schedule's table."""
 
+_PER_TRACED_OP = 5e-4
+
 _SHARE = 0.7
 """The work may come to this share of the time limit, so a slower machine finishes it too."""
 
@@ -24,13 +26,11 @@ _QUIET_SECONDS = 5.0
 
 
 class Budget:
-    """Attributes:
-    spent: The work so far, in seconds on that server.
-    """
+    """Counts the work that is `spent`, in seconds on such a core, against a limit."""
 
     def __init__(self, seconds: float, progress: bool) -> None:
         is_alone = not jax.distributed.is_initialized()
-        self.spent, self._allowed, self._start = 0.0, _SHARE * seconds, time.monotonic()
+        self.spent, self.allowed, self._start = 0.0, _SHARE * seconds, time.monotonic()
         self._limit = seconds if is_alone else float("inf")
         self._is_shown = progress and (is_alone or jax.process_index() == 0)
         self._last_report = self._start
@@ -39,10 +39,16 @@ class Budget:
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
-    def affords(self, work: float) -> bool:
-        """Whether there is time for this much more work."""
-        pace = self.elapsed / max(self.spent, 1.0)
-        return self.spent + work <= self._allowed and self.elapsed + pace * work <= self._limit
+    @property
+    def left(self) -> float:
+        return self.allowed - self.spent
+
+    def is_too_late_for(self, work: float) -> bool:
+        """Whether the clock would pass the limit, at this machine's pace so far."""
+        return self.elapsed * (1 + work / max(self.spent, 1.0)) > self._limit
+
+    def charge_trace(self, program: Program) -> None:
+        self.spent += _PER_TRACED_OP * _distinct_ops(program, set())
 
     def charge(self, compilation: Compilation) -> None:
         for program in compilation.history.values():

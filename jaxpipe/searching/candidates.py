@@ -1,8 +1,7 @@
 """What `search` returns, and how it prints."""
 
-import keyword
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
@@ -10,10 +9,9 @@ from jaxpipe.report import Plan
 from jaxpipe.report.names import count, duration, printable, size
 from jaxpipe.report.render import as_html, as_text
 from jaxpipe.report.sections import Section
-from jaxpipe.searching.request import SAVE_PRODUCTS, Request
+from jaxpipe.searching.code import call_of_parallelize
+from jaxpipe.searching.request import Request
 from jaxpipe.searching.scatter import scatter_lines, scatter_svg
-
-_POLICY = "jax.checkpoint_policies.dots_with_no_batch_dims_saveable"
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,6 +88,7 @@ class Candidates(Sequence[Candidate]):
 
     def _sections(self) -> list[Section]:
         best = self[0]
+        code = call_of_parallelize(best.plan.name, best.sizes, best.options, self._defaults)
         losers = [
             [str(number), *_loss(each.plan, best.plan)] for number, each in enumerate(self[1:], 2)
         ]
@@ -102,7 +101,7 @@ class Candidates(Sequence[Candidate]):
                 [[str(n), *_figures(x.plan), described(x)] for n, x in enumerate(self, 1)],
             ),
             Section("Why the others lose", ("", "slower", "mostly"), ">><", losers),
-            Section("To build the best", verbatim=_code(best, self._defaults)),
+            Section("To build the best", verbatim=code),
         ]
         return [each.printable() for each in found if each.rows or not each.header]
 
@@ -110,7 +109,7 @@ class Candidates(Sequence[Candidate]):
         plan, tally = self[0].plan, self._tally
         assert plan.hardware is not None
         devices = count(math.prod(plan.mesh.values()), "device")
-        notes = [f"Of {count(tally.settings, 'setting')}, {tally.planned:,} were planned."]
+        notes = [f"Of {count(tally.settings, 'setting')}, {tally.planned:,} got a plan."]
         notes += [f"The compiler refused {tally.refused:,}."] * bool(tally.refused)
         notes += [f"Bounds rule out {tally.ruled_out:,}."] * bool(tally.ruled_out)
         if tally.unplanned:
@@ -156,27 +155,3 @@ def _loss(plan: Plan, best: Plan) -> tuple[str, str]:
     large = [pair for pair in excess[:2] if pair[0] > max(excess[0][0] / 3, 0)]
     causes = ", ".join(f"{cause} +{duration(more)}" for more, cause in large)
     return f"{((plan.seconds or 1.0) - seconds) / seconds:.1%}", causes or "as fast"
-
-
-def _code(candidate: Candidate, defaults: Mapping[str, Any]) -> list[str]:
-    """An option that has no literal, such as `in_specs`, is taken from the candidate."""
-
-    def text(name: str, value: Any) -> str:
-        items = value if isinstance(value, tuple | list) else [value]
-        if all(type(item) in (bool, int, str, type(None)) for item in items):
-            return repr(value)
-        return _POLICY if value is SAVE_PRODUCTS else f"found[0].options[{name!r}]"
-
-    sizes = candidate.sizes
-    is_plain = all(axis.isidentifier() and not keyword.iskeyword(axis) for axis in sizes)
-    axes = ", ".join(f"{axis}={n}" for axis, n in sizes.items()) if is_plain else f"**{sizes!r}"
-    given = {name: text(name, value) for name, value in candidate.options.items()}
-    options = [f"{name}={x}" for name, x in given.items() if x != repr(defaults[name])]
-    lines = ["step = jp.parallelize(", f"    jp.make_mesh({axes}),"]
-    for option in options:
-        if len(lines) > 2 and len(lines[-1]) + len(option) < 90:
-            lines[-1] += f" {option},"
-        else:
-            lines.append(f"    {option},")
-    name = candidate.plan.name
-    return [*lines, f")({name if name.isidentifier() else 'fn'})"]

@@ -12,9 +12,12 @@ _REACH = 5.0
 _NOISE = 0.01
 """The variance that no other setting shares, relative to that which near ones do."""
 
+_LEAST_DEVIATION = 0.025
+"""However alike the errors have been, one choice can still change the cut or the schedule."""
+
 
 class Corrections:
-    """An error for each row of `features`. Before any is known, they are 0, give or take `spread`."""
+    """An error for each row of `features`. Until one is known, all are 0 ± `spread`."""
 
     def __init__(self, features: np.ndarray, spread: float) -> None:
         self._features, self._spread = features, spread
@@ -37,4 +40,4 @@ class Corrections:
     def predict(self) -> tuple[np.ndarray, np.ndarray]:
         """Each error's mean and standard deviation. The second grows with the surprises so far."""
         scale = (2 * self._spread**2 + self._surprise) / (2 + len(self._factors))
-        return self._mean, np.sqrt(scale * np.maximum(self._variance, _NOISE))
+        return self._mean, np.sqrt(scale * np.maximum(self._variance, 0) + _LEAST_DEVIATION**2)

@@ -10,15 +10,15 @@ from jaxpipe.errors import JaxpipeError
 from jaxpipe.report.names import count, duration, size
 from jaxpipe.searching.candidates import Tally, described
 from jaxpipe.searching.corrections import Corrections
-from jaxpipe.searching.estimates import Estimator
+from jaxpipe.searching.estimates import Estimator, chunks_of
 from jaxpipe.searching.planner import Planned
 from jaxpipe.searching.request import Setting
 
 _ENOUGH = 8
 """If there is time, at least this many candidates are found, to compare the best with."""
 
-_HOPELESS = math.log(2e-4)
-"""A setting is worth planning if it is expected to save more than this share of the step."""
+_WORTH_A_SECOND = 5e-5
+"""A setting is planned if it is expected to save this share of the step for each second of work."""
 
 _UNLIKELY = math.log(0.02)
 """It is not, if its chance to fit is below this."""
@@ -27,38 +27,47 @@ _LARGEST_POOL, _PER_SIZE, _PER_MESH = 5000, 200, 20
 """Of more settings than the first, only the fastest of each size in memory, and of each mesh, are
 kept."""
 
+_MOST_REFUSALS = 20
+"""If this many settings are refused before any is planned, the fault is in the step."""
+
+_LOGISTIC = 1.7
+"""With this slope, the logistic function is within 0.01 of the normal distribution's."""
+
+_SETUP = 12
+"""Any plan takes as long as this many more chunks would add to it."""
+
 _PER_ESTIMATE = 1.5e-5
 """Seconds of work."""
 
 
 class Explorer:
-    """Plans the settings for a number of devices, the one that is expected to gain most first.
+    """Plans some of `settings`, each time the one that is expected to gain most.
 
     Attributes:
       planned: The plans so far, by their settings' positions.
       refusals: Likewise the errors of the settings that the compiler refused.
     """
 
-    def __init__(self, estimator: Estimator, devices: int, *, only_lean: bool = False) -> None:
-        self.estimator, self.devices, space = estimator, devices, estimator.space
+    def __init__(self, estimator: Estimator, settings: Sequence[Setting]) -> None:
+        self.estimator, space = estimator, estimator.space
         self._planner, self._request, self._budget = (
             space.planner,
             space.request,
             space.planner.budget,
         )
-        settings = list(space.settings(devices, only_lean=only_lean))
-        figures = np.array(list(map(estimator.estimate, settings))).reshape(-1, 4) + 1e-12
+        figures = np.array(list(map(estimator.estimate, settings))) + 1e-12
         self._budget.spent += _PER_ESTIMATE * len(settings)
         self._bounds = figures[:, 2:]
         pool = _shortlist(settings, figures[:, 0], figures[:, 1])
         self._settings = [settings[i] for i in pool]
         self._seconds, self._memory = np.log(figures[pool, :2]).T
         self._least_seconds, self._least_memory = self._bounds[pool].T
-        self._meshes = np.array(_numbered([each.sizes for each in self._settings]), int)
-        features = self._features()
+        self._meshes = _numbered([each.sizes for each in self._settings])
+        self._ranks, chunks, features = _described(estimator, self._settings)
+        self._effort = 1 + self._ranks * chunks / _SETUP
         self._time_errors, self._memory_errors = (Corrections(features, x) for x in (0.1, 0.15))
         self._refused = Corrections(features, 0.1)
-        self._work: list[float] = []
+        self._work: dict[int, float] = {}
         self.planned: dict[int, Planned] = {}
         self.refusals: dict[int, JaxpipeError] = {}
         self.is_out_of_time = False
@@ -79,11 +88,9 @@ class Explorer:
         )
 
     def run(self) -> None:
-        if not self._settings:
-            raise self.estimator.space.why_empty()
         self._budget.report(f"{count(len(self._bounds), 'setting')} to choose from")
         while (row := self._next()) is not None:
-            if self.planned and not self._budget.affords(max(self._work)):
+            if self.planned and self._budget.is_too_late_for(self._costs()[row]):
                 self.is_out_of_time = True
                 return
             best = self.fitting()[:1]
@@ -92,7 +99,7 @@ class Explorer:
 
     def first_that_fits(self, tries: int) -> Planned | None:
         """Plans only the settings that are likeliest to fit, until one does."""
-        while self._settings and len(self._work) < tries and not self.fitting():
+        while len(self._work) < tries and not self.fitting():
             chances = np.where(self._open(), self._chances(), -np.inf)
             if chances.max() < _UNLIKELY:
                 break
@@ -101,27 +108,35 @@ class Explorer:
 
     def _next(self) -> int | None:
         is_open, chances, fitting = self._open(), self._chances(), self.fitting()
+        if not self.planned and len(self.refusals) >= _MOST_REFUSALS:
+            return None
         if not self.planned and not (is_open & (chances > _UNLIKELY)).any():
             return _best(chances, self._untried())  # The nearest one, for the error.
         gains = chances + self._gains(fitting)
-        may_fit = is_open & (chances > _UNLIKELY)
-        pipe_axis = self._request.pipe_axis
-        is_flat = np.array([dict(x.sizes).get(pipe_axis, 1) == 1 for x in self._settings])
-        # Users will ask how the best compares with no pipeline.
-        flat = [each for each in self.planned if is_flat[each]]
-        if fitting and len(flat) < 2 and not any(self.planned[i] in fitting for i in flat):
-            if (row := _best(gains, may_fit & is_flat)) is not None:
-                return row
-        work = np.mean(self._work) if self._work else 0.0
-        left = self.tally().unplanned
-        if left <= is_open.sum() and self._budget.affords(left * work) and is_open.any():
-            return _best(gains, is_open)
-        if (row := _best(gains, may_fit & (gains > _HOPELESS))) is not None:
-            return row
-        if len(fitting) >= _ENOUGH:
-            return None
+        may_fit, costs, left = is_open & (chances > _UNLIKELY), self._costs(), self._budget.left
+        is_whole = len(self._settings) == len(self._bounds)
+        all_are_affordable = is_whole and costs[is_open].sum() <= left
+        flat = [each for i, each in self.planned.items() if self._ranks[i] == 1]
+        lacks_flat = bool(fitting) and len(flat) < 2 and not set(flat) & set(fitting)
+        lacks_others = len(fitting) < _ENOUGH
         is_new = ~np.isin(self._meshes, self._meshes[list(self.planned)])
-        return _best(gains, may_fit & is_new) if (may_fit & is_new).any() else _best(gains, may_fit)
+        by_priority = (
+            may_fit & (self._ranks == 1) & lacks_flat,  # Users will ask how no pipeline compares.
+            may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs),
+            is_open & all_are_affordable,
+            may_fit & is_new & lacks_others,
+            may_fit & lacks_others,
+        )
+        is_affordable = (costs <= left) | (not self.planned)
+        wanted = (allowed & is_affordable for allowed in by_priority)
+        self.is_out_of_time = any(allowed.any() for allowed in by_priority)
+        return next((_best(gains - np.log(self._effort), x) for x in wanted if x.any()), None)
+
+    def _costs(self) -> np.ndarray:
+        """The work that planning each setting is expected to take."""
+        rows = list(self.planned)
+        done = sum(self._work[row] for row in rows)
+        return self._effort * (done / self._effort[rows].sum() if rows else 0.0)
 
     def _try(self, row: int) -> None:
         before = self._budget.spent
@@ -129,13 +144,13 @@ class Explorer:
             self.planned[row] = planned = self._planner.plan(self._settings[row])
         except JaxpipeError as error:
             self.refusals[row] = error
-            self._budget.spent += 0.3 * max(self._work, default=before)
+            self._budget.spent += 0.3 * max(self._work.values(), default=before)
         else:
             seconds, memory = np.log(np.array([planned.seconds, planned.plan.memory.total]) + 1e-12)
             self._time_errors.observe(row, seconds - self._seconds[row])
             self._memory_errors.observe(row, memory - self._memory[row])
         self._refused.observe(row, float(row in self.refusals))
-        self._work.append(self._budget.spent - before)
+        self._work[row] = self._budget.spent - before
 
     def _untried(self) -> np.ndarray:
         return ~np.isin(np.arange(len(self._settings)), [*self.planned, *self.refusals])
@@ -166,25 +181,6 @@ class Explorer:
         softplus = np.where(lead < -30, lead, np.log(np.logaddexp(0, np.maximum(lead, -30))))
         return softplus + np.log(deviation / _LOGISTIC)
 
-    def _features(self) -> np.ndarray:
-        """Rows of numbers, whose differences add up to about 1 for each choice that differs."""
-        estimator, settings = self.estimator, self._settings
-        pipe_axis = self._request.pipe_axis
-        numbers, labels = [], []
-        for each in settings:
-            sizes = dict(each.sizes)
-            ranks = sizes.get(pipe_axis, 1)
-            chunks = estimator.chunks(each.schedule, ranks, each.chunks)
-            rows = estimator.space.local_rows(sizes, each.microbatches)
-            numbers.append([*sizes.values(), chunks, rows])
-            forms = ranks > 1, ranks > 1, each.microbatches is None, estimator.is_dealt(each)
-            labels.append(
-                (*forms, *(id(x) if callable(x) else str(x) for x in each[2:3] + each[4:]))
-            )
-        columns = [np.array(_numbered(column)) for column in zip(*labels, strict=True)]
-        one_hot = [x == label for x in columns for label in range(x.max() + 1)]
-        return 0.5 * np.column_stack([np.log2(numbers), *one_hot]) if settings else np.zeros((0, 0))
-
     def _report(self, is_news: bool) -> None:
         if best := self.fitting()[:1]:
             state = f"the best takes {duration(best[0].seconds)}: {described(best[0].candidate)}"
@@ -194,18 +190,35 @@ class Explorer:
         self._budget.report(f"planned {len(self.planned)}, {state}", is_news=is_news)
 
 
-_LOGISTIC = 1.7
-"""With this slope, the logistic function is within 0.01 of the normal distribution's."""
-
-
 def _best(scores: np.ndarray, allowed: np.ndarray) -> int | None:
     """The first allowed row with the highest score. Rounding hides how machines differ in it."""
     return int(np.where(allowed, scores.round(6), -np.inf).argmax()) if allowed.any() else None
 
 
-def _numbered(labels: Sequence[Hashable]) -> list[int]:
+def _numbered(labels: Sequence[Hashable]) -> np.ndarray:
     numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(label, len(numbers)) for label in labels]
+    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], int)
+
+
+def _described(
+    estimator: Estimator, settings: Sequence[Setting]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each setting's ranks, its chunks on each, and its features.
+
+    The differences between two rows of features add up to about 1 for each choice that differs.
+    """
+    space, numbers, labels = estimator.space, [], []
+    for each in settings:
+        sizes = dict(each.sizes)
+        ranks = sizes.get(space.request.pipe_axis, 1)
+        chunks = chunks_of(each.schedule, ranks, each.chunks)
+        numbers.append([ranks, chunks, space.local_rows(sizes, each.microbatches), *sizes.values()])
+        shape = ranks > 1, each.microbatches is None, estimator.is_dealt(each), each.schedule
+        savings = each.remat, bool(each.zero_axis), bool(each.fsdp_axis), each.fsdp_gather
+        labels.append((*shape, each.span, *savings))
+    table, columns = np.array(numbers), map(_numbered, zip(*labels, strict=True))
+    one_hot = [column == label for column in columns for label in range(column.max() + 1)]
+    return table[:, 0], table[:, 1], 0.5 * np.column_stack([np.log2(table[:, 1:]), *one_hot])
 
 
 def _shortlist(settings: Sequence[Setting], seconds: np.ndarray, memory: np.ndarray) -> list[int]:

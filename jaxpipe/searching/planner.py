@@ -52,6 +52,7 @@ class Planner:
         self._leaves = jax.tree.leaves(self._call.abstract)
         with options.target.platform.entered(), gc_paused():
             self._traced = trace_step(request.fn, self._call, options, [])
+        budget.charge_trace(self._traced.program)
         ops = self._traced.program.walk()
         self._holds_mesh = any(isinstance(op, ShardMap | Partitioned) for op in ops)
         self.loops = self._traced.program.find(Loop)
@@ -79,6 +80,8 @@ class Planner:
             warnings.simplefilter("always", JaxpipeWarning)
             done = compile_step(self.request.fn, self._call, self._leaves, options, traced, until)
         self.budget.charge(done)
+        if traced is None:
+            self.budget.charge_trace(done.traced.program)
         return done, [each.message for each in caught if isinstance(each.message, JaxpipeWarning)]
 
     def plan(self, setting: Setting) -> Planned:
@@ -90,8 +93,7 @@ class Planner:
     def _traced_for(self, options: Options) -> Traced:
         will_be_cut = options.microbatches is not None
         program = prune(_copied(self._traced.program, will_be_cut), marks=will_be_cut)
-        mesh = options.mesh.abstract_mesh if self._traced.mesh else None
-        return replace(self._traced, program=program, mesh=mesh)
+        return replace(self._traced, program=program)
 
 
 def _copied(program: Program, keeps_names: bool) -> Program:

@@ -5,6 +5,7 @@ micro-batch. Each kernel, collective and array there is split by some axes. On a
 taken to be split by the same ones.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,15 @@ from jaxpipe.target.buffers import one_step
 from jaxpipe.target.links import Links
 from jaxpipe.target.timer import Charge
 
-_QUICK = 1.0
-"""Seconds of work. If a trial takes less, one more is made, between the first two."""
+_SHARES = math.inf, 0.2, 0.06
+"""Each of three trials is made only while less than this share of the budget is spent."""
+
+_COMBINED = 2
+"""The gradients' reductions are combined into about this many."""
+
+_OF_STATE = "optimizer", "reduction", "weights", "moments", "inputs", "results"
+_OF_WEIGHTS = *_OF_STATE, "operands", "casts", "gradients"
+"""The `Amounts` that don't grow with a micro-batch."""
 
 
 class Amounts(NamedTuple):
@@ -59,7 +67,8 @@ class Amounts(NamedTuple):
 class _Term(NamedTuple):
     """A part of one of the `Amounts`, which the axes of `split` divide.
 
-    A collective has a `kind` and `axes`. Its terms are its bytes, and the number of its `runs`.
+    A collective has a `kind` and `axes`. Its terms are its bytes, and the number of its runs. A
+    kernel's are its seconds of work, and the latencies of its runs.
     """
 
     name: str
@@ -83,9 +92,7 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """Attributes:
-    flops: The operations in the model's products.
-    """
+    """The `trials` of a step, whose model's products have `flops` operations."""
 
     space: Space
     trials: Sequence[_Trial]
@@ -94,8 +101,8 @@ class Profile:
     @staticmethod
     def of(space: Space) -> "Profile":
         budget, trials, flops, errors = space.planner.budget, [], 0.0, []
-        for number, (sizes, count) in enumerate(_trial_batchings(space)):
-            if number == 2 and budget.spent > 2 * _QUICK:
+        for (sizes, count), share in zip(_trial_batchings(space), _SHARES, strict=False):
+            if trials and budget.spent > share * budget.allowed:
                 break
             try:
                 compilation, _ = space.planner.compile(space.planner.neutral(sizes, count))
@@ -118,6 +125,8 @@ class Profile:
         for term in dict.fromkeys(term for trial in self.trials for term in trial.terms):
             at, points = (local_rows, by_local) if term.is_kernel else (rows, by_all)
             known = {x: terms.get(term, 0.0) for x, terms in points}
+            if len(known) == 1 and term.name not in _OF_WEIGHTS and not term.is_runs:
+                known[0] = 0.0
             amount = _interpolated(at, known) / ways(term.split, sizes)
             if term.kind:
                 latency = links.seconds(term.kind, term.axes, 0)
@@ -140,8 +149,6 @@ def _trial_batchings(space: Space) -> list[tuple[dict[str, int], int | None]]:
     """Meshes with micro-batches: the fewest rows on a device, the most, and some in between."""
     request = space.request
     possible = space.batchings(request.devices)
-    if not possible:
-        raise space.why_empty()
     # An axis that these devices leave at 1 may be needed for the count that would fit.
     meshes = [sizes for sizes, _ in possible + space.batchings(2 * request.devices)]
     least = {x: min((m[x] for m in meshes if m[x] > 1), default=1) for x in space.axes}
@@ -173,15 +180,21 @@ class _Reader:
                 name = "forward" if op.tag.role is Role.FORWARD else "backward"
                 self._add_charges(name, name, charges)
             self._add_arrays(loop)
-        # After the overlay pass, like ranks share their ops, and collectives are combined.
         outside = timer.charges(self._compilation.program)
-        scaled = [x._replace(seconds=x.seconds * self._target.ranks) for x in outside]
-        self._add_charges("optimizer" if loops else "backward", "reduction", scaled)
+        if not loops:
+            self._add_charges("backward", "reduction", outside)
+            return self._terms
+        # What moves weights between these two ranks says nothing of other cuts.
+        own = (x for x in outside if x.op.tag.role is Role.OPTIMIZE and not x.axes)
+        whole = [x._replace(seconds=x.seconds * self._target.ranks) for x in own]
+        self._add_charges("optimizer", "reduction", whole)
         return self._terms
 
     def _split(self, values: Iterable[Value]) -> Axes:
-        sharded = (axis for value in values if value.layout for axis in value.layout.sharded)
-        return self._target.timer.links.named(whole_axes(sharded))
+        return self._named(axis for v in values if v.layout for axis in v.layout.sharded)
+
+    def _named(self, axes: Iterable[str]) -> Axes:
+        return self._target.timer.links.named(whole_axes(axes))
 
     def _add(self, term: _Term, amount: float) -> None:
         within = tuple(axis for axis in term.split if axis != self._target.pipe_axis)
@@ -205,7 +218,7 @@ class _Reader:
                 )
                 split = tuple(axis for axis in split if axis not in fixed)
                 self._add(_Term(kernels, split), seconds - latency)
-                self._add(_Term(kernels, ()), latency)
+                self._add(_Term(kernels, (), is_runs=True), latency)
             elif self._target.pipe_axis not in axes:
                 nbytes = sum(value.nbytes for value in op.inputs)
                 exposed = seconds / timer.links.seconds(op.name, axes, nbytes)
@@ -236,10 +249,14 @@ class _Reader:
     def _add_arrays(self, loop: Loop) -> None:
         body, halves = loop.body, len(loop.placement)
         self._add_bytes("gradients", loop.outputs[loop.first_gradient :])
+        for value in (value for value in loop.outputs if value.layout):
+            axes = self._named(value.layout.without(self._target.pipe_axis).partial)
+            self._add(_Term("reduction", self._split([value]), "psum", axes), value.nbytes)
+            self._terms[_Term("reduction", (), "psum", axes, is_runs=True)] = _COMBINED
         same = invariant(body.ops, loop.shared_inputs)
         forward = [op for op in body.ops if op.tag.role is Role.FORWARD]
-        for op, value in ((op, v) for op in forward for v in op.outputs if v not in same):
-            readers, is_first = body.consumers[value], op.tag.chunk == 0
+        for value in (value for op in forward for value in op.outputs if value not in same):
+            readers, is_first = body.consumers[value], body.producers[value].tag.chunk == 0
             if any(x.tag.role is Role.BACKWARD for x in readers):
                 self._add_bytes("stash", [value], halves * is_first)
                 self._add_bytes("head_stash", [value], (-1 if is_first else 1) * (halves > 1))

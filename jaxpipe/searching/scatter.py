@@ -15,7 +15,7 @@ _INK, _BEST, _OTHER = "#747c86", "#b4550f", "#2b66b8"
 
 
 class _Frame(NamedTuple):
-    """Memory runs from 0 to `most` bytes. Time runs from `fastest` to `slowest`, by its logarithm."""
+    """Memory runs from 0 to `most` bytes, and time from `fastest` to `slowest` on a log scale."""
 
     most: float
     fastest: float

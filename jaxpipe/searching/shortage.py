@@ -3,8 +3,8 @@
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.report.names import count, size
 from jaxpipe.searching.candidates import described
+from jaxpipe.searching.estimates import Estimator
 from jaxpipe.searching.explorer import Explorer
-from jaxpipe.searching.planner import Planned
 
 _MOST_DOUBLINGS = 10
 
@@ -13,7 +13,7 @@ _TRIES, _MOST_PLANS = 3, 12
 
 
 def explain_shortage(explorer: Explorer) -> JaxpipeError:
-    request = explorer.estimator.space.request
+    estimator, request = explorer.estimator, explorer.estimator.space.request
     if not explorer.planned:
         first = next(iter(explorer.refusals.values()))
         return JaxpipeError(f"Every setting that was tried is refused. The first: {first}")
@@ -36,25 +36,24 @@ def explain_shortage(explorer: Explorer) -> JaxpipeError:
     if nearest.plan.host.total > hardware.host_memory:
         host = nearest.plan.host.total
         lines.append(f"It also needs {size(host)} of the host's {size(hardware.host_memory)}.")
-    lines.append(_with_more_devices(explorer))
+    lines.append(_with_more_devices(estimator))
     if explorer.is_out_of_time:
         lines.append("The time ran out, so a longer time_limit may still find one.")
-    if not request.fixed.get("donate_argnums") and request.fixed.get("donate_argnums") != 0:
+    if "donate_argnums" not in request.fixed and estimator.space.trains:
         lines.append("Without donate_argnums, the old state and the new are held at once.")
     return JaxpipeError("\n".join(lines))
 
 
-def _with_more_devices(explorer: Explorer) -> str:
-    """Tries the powers of two above the number given, and the numbers halfway between them."""
-    given, plans = explorer.devices, 0
-    counts = {
-        n << shift for n in (given, 2, 3) for shift in range(given.bit_length() + _MOST_DOUBLINGS)
-    }
-    tried = given
-    for tried in sorted(n for n in counts if given < n <= given << _MOST_DOUBLINGS):
-        larger = Explorer(explorer.estimator, tried, only_lean=True)
-        found: Planned | None = larger.first_that_fits(_TRIES)
-        if found:
+def _with_more_devices(estimator: Estimator) -> str:
+    """Tries doubling the devices, the powers of two, and the numbers halfway between those."""
+    given = tried = estimator.space.request.devices
+    most, plans = given << _MOST_DOUBLINGS, 0
+    counts = {n << shift for n in (given, 1, 3) for shift in range(most.bit_length())}
+    for tried in sorted(n for n in counts if given < n <= most):
+        if not (settings := list(estimator.space.settings(tried, only_lean=True))):
+            continue
+        larger = Explorer(estimator, settings)
+        if found := larger.first_that_fits(_TRIES):
             return (
                 f"The fewest devices that would do are {tried:,}, with "
                 f"{size(found.plan.memory.total)} on each: {described(found.candidate)}."

@@ -63,7 +63,9 @@ class Space:
         if loop:
             with traced.target.platform.entered(), under_mesh(traced.traced.mesh):
                 self.outline = cut.outline(traced, loop)
+        self._most_chunks = self.outline.most_chunks if self.outline else 1
         self._pipelines = cache(self._pipelines_on)
+        self._conflict: JaxpipeError | None = None
 
     def _with_loop(self) -> Compilation:
         """The step after the trace pass, with micro-batches if it can have any."""
@@ -92,7 +94,7 @@ class Space:
         for mesh, count in dict(batchings).items() if only_lean else batchings:
             sizes, has_loop = dict(mesh), bool(count or self.own_microbatches)
             pipelines = self._pipelines(sizes.get(self.request.pipe_axis, 1), has_loop)
-            each = itertools.product(pipelines, self._shardings(sizes))
+            each = itertools.product(pipelines, self._shardings(sizes) if pipelines else ())
             yield from (Setting(mesh, count, *pipeline, *sharding) for pipeline, sharding in each)
 
     def batchings(self, devices: int) -> list[tuple[dict[str, int], int | None]]:
@@ -105,11 +107,10 @@ class Space:
         return even or [pair for pair in pairs if self.local_rows(*pair) > 1] or pairs
 
     def meshes(self, devices: int) -> Iterator[dict[str, int]]:
-        most_ranks = self.outline.most_chunks if self.outline else 1
         for factors in _factorizations(devices, len(self.axes)):
             sizes = dict(zip(self.axes, factors, strict=True))
             is_allowed = all(sizes[axis] in each for axis, each in self.request.sizes.items())
-            if is_allowed and sizes.get(self.request.pipe_axis, 1) <= most_ranks:
+            if is_allowed and sizes.get(self.request.pipe_axis, 1) <= self._most_chunks:
                 yield sizes
 
     def local_rows(self, sizes: Sizes, microbatches: int | None) -> float:
@@ -129,6 +130,8 @@ class Space:
 
     def why_empty(self) -> JaxpipeError:
         """The error for a space without a setting."""
+        if self._conflict:
+            return self._conflict
         request, outline = self.request, self.outline
         limits = [f"{axis} may be {sorted(each)}" for axis, each in request.sizes.items()]
         limits += [f"the model has {outline.most_chunks} segments"] if outline else []
@@ -146,7 +149,7 @@ class Space:
     def _pipelines_on(self, ranks: int, has_loop: bool) -> list[_Pipeline]:
         """On one rank, chunks only say which parts of the model are rematerialized together."""
         outline, fixed = self.outline, self.request.fixed
-        most = min(_MOST_CHUNKS, outline.most_chunks // ranks) if outline and has_loop else 1
+        most = min(_MOST_CHUNKS, self._most_chunks // ranks) if has_loop else 1
         spans = (False, True) if ranks > 1 and outline and outline.has_ends else (False,)
         remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
         found = []
@@ -164,12 +167,13 @@ class Space:
 
     def _is_valid(self, ranks: int, schedule: str | Schedule, chunks: int | None) -> bool:
         """Whether these suit each other, and the caller's `cut`."""
-        sizes = self.planner.smallest | {self.request.pipe_axis or "": ranks}
+        sizes = {axis: ranks if axis == self.request.pipe_axis else 1 for axis in self.axes}
         try:
             placement = self.request.options(sizes, schedule=schedule, chunks=chunks).placement
-        except JaxpipeError:
+        except JaxpipeError as error:
+            self._conflict = error
             return False
-        return ranks == 1 or (bool(self.outline) and len(placement) <= self.outline.most_chunks)
+        return ranks == 1 or len(placement) <= self._most_chunks
 
     def _shardings(self, sizes: Sizes) -> list[tuple[Any, Any, Any]]:
         """Each `zero_axis`, `fsdp_axis` and `fsdp_gather`, from the least splitting to the most."""
@@ -192,10 +196,7 @@ def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes]:
     if not batch:
         return loop.microbatches if loop else 1, (), ()
     first = max(batch, key=lambda value: (bool(axes_named(specs[value])), value.size))
-    dim = 0
-    for part in loop.sliced_inputs if loop else ():  # The rows are where a micro-batch is shorter.
-        if (part.ndim, part.size * loop.microbatches) == (first.ndim, first.size):
-            dim = next((d for d, n in enumerate(part.shape) if n != first.shape[d]), 0)
+    dim = traced.batch.get(first, 0)
     entries = compat.spec_entries(specs[first]) if specs[first] is not None else ()
     pipe = {traced.options.pipe_axis}
     row_axes = entry_axes(entries[dim]) if dim < len(entries) else ()

@@ -13,7 +13,7 @@ weights may have no chunk: they will run once, outside the loop. The other ops t
 are copied into each chunk that needs them.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
