@@ -21,8 +21,11 @@ CLUSTERS = {
     "overhead": Cluster(processes=1, devices=4),
     "compiling": Cluster(processes=1, devices=8),
     "plans": Cluster(processes=1, devices=8),
+    "searching": Cluster(processes=2, devices=1),
 }
 """Each benchmark's module, and where it runs on a CPU."""
+
+ON_REQUEST = "plans", "searching"
 
 MODELS = "transformer", "gpt", "scanned"
 
@@ -30,7 +33,7 @@ MODELS = "transformer", "gpt", "scanned"
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("benchmarks", nargs="*", help=f"any of {', '.join(CLUSTERS)} (default: all but plans)")
+    add("benchmarks", nargs="*", help=f"any of {', '.join(CLUSTERS)} (default: the first five)")
     add("--rounds", type=int, help="timed steps of each contender (default: 9, or 21 with --full)")
     add("--most-rounds", type=int, default=144, help="for pipelines, until the control agrees")
     add("--full", action="store_true", help="every model, with 4, 8 and 32 micro-batches")
@@ -68,7 +71,7 @@ def lead(options: argparse.Namespace) -> None:
     """Launches each benchmark in turn, and collects its tables."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     tables = []
-    for name in options.benchmarks or [name for name in CLUSTERS if name != "plans"]:
+    for name in options.benchmarks or [name for name in CLUSTERS if name not in ON_REQUEST]:
         cluster = CLUSTERS[name]
         if not options.cpu and count_accelerators() >= cluster.processes * cluster.devices:
             cluster = Cluster(processes=1, devices=None)

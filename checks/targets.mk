@@ -2,7 +2,7 @@
 TPU_VENV ?= $(VENV)-tpu
 GPU_VENV ?= $(VENV)-gpu
 
-.PHONY: check-install check-published efficiency-tpu efficiency-gpu
+.PHONY: check-install check-published efficiency-tpu efficiency-gpu searched-tpu searched-gpu
 
 check-tpu: $(TPU_VENV)/.compiler
 	$(TPU_VENV)/bin/python -m checks.accelerators tpu $(ARGS)
@@ -11,6 +11,12 @@ check-gpu: $(GPU_VENV)/.compiler
 	$(GPU_VENV)/bin/python -m checks.kernels
 	$(GPU_VENV)/bin/python -m checks.accelerators gpu $(ARGS)
 	$(GPU_VENV)/bin/python -m checks.offloading
+
+searched-tpu: $(TPU_VENV)/.compiler
+	$(TPU_VENV)/bin/python -m checks.searched tpu
+
+searched-gpu: $(GPU_VENV)/.compiler
+	$(GPU_VENV)/bin/python -m checks.searched gpu
 
 efficiency-tpu: $(TPU_VENV)/.compiler
 	$(TPU_VENV)/bin/python -m checks.efficiency tpu $(ARGS)

@@ -1,7 +1,6 @@
 """Find the fastest way to train Llama 3 8B on 64 chips, or 70B on 1,024, without any."""
 
 import argparse
-import resource
 import sys
 import time
 from typing import NamedTuple
@@ -34,12 +33,15 @@ def train_step(params, opt_state, tokens):
     return optax.apply_updates(params, updates), opt_state, loss
 
 
-def search(job, hardware, **options):
+def arguments(job):
     params = abstract_params(**job.shape)
     tokens = jax.ShapeDtypeStruct((job.rows, CONTEXT + 1), jnp.int32)
-    args = params, jax.eval_shape(OPTIMIZER.init, params), tokens
+    return params, jax.eval_shape(OPTIMIZER.init, params), tokens
+
+
+def search(job, hardware, **options):
     options |= {"in_specs": (SPECS, None, P("data")), "donate_argnums": (0, 1)}
-    return jp.search(train_step, *args, hardware=hardware, devices=job.devices, **options)
+    return jp.search(train_step, *arguments(job), hardware=hardware, devices=job.devices, **options)
 
 
 def main():
@@ -55,10 +57,7 @@ def main():
         print(search(job, flags.hardware, time_limit=flags.time_limit))
     except jp.JaxpipeError as error:
         sys.exit(str(error))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print(f"\nThat took {time.perf_counter() - start:.0f} s and {peak / 1e9:.1f} GB.")
+    print(f"\nThat took {time.perf_counter() - start:.0f} s.")
 
 
 if __name__ == "__main__":

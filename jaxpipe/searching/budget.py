@@ -13,9 +13,9 @@ from jaxpipe.ir.loop import Pipeline
 from jaxpipe.ir.program import Program
 from jaxpipe.passes.compilation import Compilation
 
-_PER_PASS, _PER_OP, _PER_BODY_OP, _PER_TICK = 2e-3, 6e-5, 2e-5, 4e-5
-"""Seconds on one core of a server: for each op, each op in a body that is shared, and each entry
-of a schedule's table."""
+_PER_PASS, _PER_OP, _PER_BODY_OP, _PER_TICK = 5e-3, 4.5e-5, 2.2e-5, 4e-5
+"""Seconds on one core of a server: for each pass, each op in it, each further use of an op in a
+shared body, and each entry of a schedule's table."""
 
 _PER_TRACED_OP = 5e-4
 

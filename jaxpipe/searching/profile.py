@@ -105,7 +105,8 @@ class Profile:
             if trials and budget.spent > share * budget.allowed:
                 break
             try:
-                compilation, _ = space.planner.compile(space.planner.neutral(sizes, count))
+                options = space.planner.neutral(sizes, count)
+                compilation, _ = space.planner.compile(options, until="partition")
             except JaxpipeError as error:
                 errors.append(error)
                 continue
@@ -164,11 +165,11 @@ def _trial_batchings(space: Space) -> list[tuple[dict[str, int], int | None]]:
 
 
 class _Reader:
-    """Reads the terms off a compilation with at most two chunks."""
+    """Reads the terms off a partitioned step with at most two chunks."""
 
     def __init__(self, compilation: Compilation, row_axes: Axes) -> None:
         self._compilation, self._row_axes = compilation, row_axes
-        self._program, self._target = compilation.history["partition"], compilation.target
+        self._program, self._target = compilation.program, compilation.target
         self._terms: dict[_Term, float] = defaultdict(float)
 
     def terms(self) -> Mapping[_Term, float]:
@@ -180,14 +181,13 @@ class _Reader:
                 name = "forward" if op.tag.role is Role.FORWARD else "backward"
                 self._add_charges(name, name, charges)
             self._add_arrays(loop)
-        outside = timer.charges(self._compilation.program)
+        outside = timer.charges(program)
         if not loops:
             self._add_charges("backward", "reduction", outside)
             return self._terms
         # What moves weights between these two ranks says nothing of other cuts.
-        own = (x for x in outside if x.op.tag.role is Role.OPTIMIZE and not x.axes)
-        whole = [x._replace(seconds=x.seconds * self._target.ranks) for x in own]
-        self._add_charges("optimizer", "reduction", whole)
+        own = [x for x in outside if x.op.tag.role is Role.OPTIMIZE and not x.axes]
+        self._add_charges("optimizer", "reduction", own)
         return self._terms
 
     def _split(self, values: Iterable[Value]) -> Axes:
@@ -206,20 +206,18 @@ class _Reader:
 
     def _add_charges(self, kernels: str, collectives: str, charges: Sequence[Charge]) -> None:
         """What hides behind kernels here is taken to hide anywhere."""
-        timer, sizes = self._target.timer, self._target.sizes
+        timer, pipe_axis = self._target.timer, self._target.pipe_axis
+        others = tuple(axis for axis in self._target.sizes if axis != pipe_axis)
         for op, seconds, axes, _, runs in charges:
             arrays = (*op.inputs, *op.outputs)
             if not axes:
                 latency = min(seconds, runs * timer.hardware.kernel_latency)
-                split = self._split(arrays) if any(v.layout for v in arrays) else tuple(sizes)
-                fixed = (
-                    self._target.pipe_axis,
-                    *(self._row_axes if kernels != "optimizer" else ()),
-                )
-                split = tuple(axis for axis in split if axis not in fixed)
+                split = self._split(arrays) if any(v.layout for v in arrays) else others
+                if kernels != "optimizer":  # The model's kernels are timed by their local rows.
+                    split = tuple(axis for axis in split if axis not in self._row_axes)
                 self._add(_Term(kernels, split), seconds - latency)
                 self._add(_Term(kernels, (), is_runs=True), latency)
-            elif self._target.pipe_axis not in axes:
+            elif pipe_axis not in axes:
                 nbytes = sum(value.nbytes for value in op.inputs)
                 exposed = seconds / timer.links.seconds(op.name, axes, nbytes)
                 term = _Term(collectives, self._split(op.inputs), op.name, axes)
