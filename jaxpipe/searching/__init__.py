@@ -36,8 +36,8 @@ def find_candidates(request: Request, time_limit: float, progress: bool) -> Cand
     if not (fitting := explorer.fitting()):
         raise explain_shortage(explorer)
 
-    for each in fitting[0].warned:
-        warnings.warn(each, stacklevel=3)
+    for warning in fitting[0].warned:
+        warnings.warn(warning, stacklevel=3)
     # Options that make no difference to this step give the same plan twice.
     distinct = {(x.setting.sizes, x.plan.seconds, x.plan.memory): x for x in reversed(fitting)}
     kept, meshes = list[Candidate](), set()

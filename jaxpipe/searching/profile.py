@@ -100,7 +100,7 @@ class Profile:
 
     @staticmethod
     def of(space: Space) -> "Profile":
-        budget, trials, flops, errors = space.planner.budget, [], 0.0, []
+        budget, trials, flops, errors = space.planner.budget, list[_Trial](), 0.0, []
         for (sizes, count), share in zip(_trial_batchings(space), _SHARES, strict=False):
             if trials and budget.spent > share * budget.allowed:
                 break
@@ -247,7 +247,8 @@ class _Reader:
     def _add_arrays(self, loop: Loop) -> None:
         body, halves = loop.body, len(loop.placement)
         self._add_bytes("gradients", loop.outputs[loop.first_gradient :])
-        for value in (value for value in loop.outputs if value.layout):
+        for value in loop.outputs:
+            assert value.layout is not None
             axes = self._named(value.layout.without(self._target.pipe_axis).partial)
             self._add(_Term("reduction", self._split([value]), "psum", axes), value.nbytes)
             self._terms[_Term("reduction", (), "psum", axes, is_runs=True)] = _COMBINED

@@ -6,14 +6,18 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from jax.sharding import PartitionSpec
+
 from jaxpipe import schedules
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.meshes import under_mesh
+from jaxpipe.frontend.options import Remat, Span
 from jaxpipe.frontend.requests import stated_specs
 from jaxpipe.frontend.specs import axes_named
 from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
 from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.program import Value
 from jaxpipe.passes import cut
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.outline import Outline
@@ -31,8 +35,8 @@ _PRIMES = 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
 class _Pipeline(NamedTuple):
     schedule: str | Schedule
     chunks: int | None
-    span: Any
-    remat: Any
+    span: Span
+    remat: Remat
 
 
 class Space:
@@ -152,7 +156,7 @@ class Space:
         most = min(_MOST_CHUNKS, self._most_chunks // ranks) if has_loop else 1
         spans = (False, True) if ranks > 1 and outline and outline.has_ends else (False,)
         remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
-        found = []
+        found: list[_Pipeline] = []
         for chunks in self._choices("chunks", *range(1, most + 1)):
             names = schedules.contenders(ranks, chunks or 1, v_shapes=True)
             names = names if ranks > 1 and self.trains else ["auto"]
@@ -197,14 +201,14 @@ def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes]:
         return loop.microbatches if loop else 1, (), ()
     first = max(batch, key=lambda value: (bool(axes_named(specs[value])), value.size))
     dim = traced.batch.get(first, 0)
-    entries = compat.spec_entries(specs[first]) if specs[first] is not None else ()
-    pipe = {traced.options.pipe_axis}
-    row_axes = entry_axes(entries[dim]) if dim < len(entries) else ()
-    batch_axes = axes_named([specs[value] for value in batch])
-    return first.shape[dim], *(tuple(a for a in x if a not in pipe) for x in (row_axes, batch_axes))
+    entries = compat.spec_entries(specs[first] or PartitionSpec())
+    named = axes_named([specs[value] for value in batch])
+    axes = tuple(axis for axis in named if axis != traced.options.pipe_axis)
+    on_rows = entry_axes(entries[dim]) if dim < len(entries) else ()
+    return first.shape[dim], tuple(axis for axis in axes if axis in on_rows), axes
 
 
-def _guessed_batch(traced: Compilation) -> list[Any]:
+def _guessed_batch(traced: Compilation) -> list[Value]:
     """Without a loop, it is taken to be the last argument with a spec that isn't state."""
     leaves, specs = traced.traced.leaves, stated_specs(traced.call, traced.options)
     state = {leaves[i].argument for i in traced.successors.values()}
