@@ -27,6 +27,12 @@ _LARGEST_POOL, _PER_SIZE, _PER_MESH = 5000, 200, 20
 """Of more settings than the first, only the fastest of each size in memory, and of each mesh, are
 kept."""
 
+_HASTE = 4
+"""Before any setting fits, 1% of the time weighs as much as this many percent of the chance."""
+
+_TINY = 1e-30
+"""Keeps the logarithm of nothing finite."""
+
 _MOST_REFUSALS = 20
 """If this many settings are refused before any is planned, the fault is in the step."""
 
@@ -55,7 +61,7 @@ class Explorer:
             space.request,
             space.planner.budget,
         )
-        figures = np.array(list(map(estimator.estimate, settings))) + 1e-12
+        figures = np.array(list(map(estimator.estimate, settings))) + _TINY
         self._budget.spent += _PER_ESTIMATE * len(settings)
         self._bounds = figures[:, 2:]
         pool = _shortlist(settings, figures[:, 0], figures[:, 1])
@@ -107,30 +113,40 @@ class Explorer:
         return next(iter(self.fitting()), None)
 
     def _next(self) -> int | None:
-        is_open, chances, fitting = self._open(), self._chances(), self.fitting()
+        """The setting to plan now, or None if none is worth the time that is left."""
         if not self.planned and len(self.refusals) >= _MOST_REFUSALS:
             return None
-        if not self.planned and not (is_open & (chances > _UNLIKELY)).any():
+        is_open, chances, fitting = self._open(), self._chances(), self.fitting()
+        may_fit = is_open & (chances > _UNLIKELY)
+        if not (self.planned or may_fit.any()):
             return _best(chances, self._untried())  # The nearest one, for the error.
-        gains = chances + self._gains(fitting)
-        may_fit, costs, left = is_open & (chances > _UNLIKELY), self._costs(), self._budget.left
-        is_whole = len(self._settings) == len(self._bounds)
-        all_are_affordable = is_whole and costs[is_open].sum() <= left
+
+        expected, deviation = self._time_errors.predict()
+        expected = expected + self._seconds - self._seconds.min()
+        speeds = chances - _HASTE * expected
+        gains = speeds
+        if fitting:
+            best = math.log(fitting[0].seconds + _TINY) - self._seconds.min()
+            gains = chances + _log_gain(best - expected, deviation)
+        costs, left = self._costs(), self._budget.left
+        has_all = len(self._settings) == len(self._bounds)
         flat = [each for i, each in self.planned.items() if self._ranks[i] == 1]
-        lacks_flat = bool(fitting) and len(flat) < 2 and not set(flat) & set(fitting)
+        lacks_flat = bool(fitting) and len(flat) < 2 and set(flat).isdisjoint(fitting)
         lacks_others = len(fitting) < _ENOUGH
         is_new = ~np.isin(self._meshes, self._meshes[list(self.planned)])
         by_priority = (
-            may_fit & (self._ranks == 1) & lacks_flat,  # Users will ask how no pipeline compares.
-            may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs),
-            is_open & all_are_affordable,
-            may_fit & is_new & lacks_others,
-            may_fit & lacks_others,
+            # Users will ask how the best compares with no pipeline at all.
+            (may_fit & (self._ranks == 1) & lacks_flat, speeds),
+            (may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs), gains - np.log(self._effort)),
+            # If there is time for all, no estimate has to be trusted.
+            (is_open & (has_all and costs[is_open].sum() <= left), speeds),
+            (may_fit & is_new & lacks_others, speeds),
+            (may_fit & lacks_others, speeds),
         )
+        self.is_out_of_time = any(wanted.any() for wanted, _ in by_priority)
         is_affordable = (costs <= left) | (not self.planned)
-        wanted = (allowed & is_affordable for allowed in by_priority)
-        self.is_out_of_time = any(allowed.any() for allowed in by_priority)
-        return next((_best(gains - np.log(self._effort), x) for x in wanted if x.any()), None)
+        rows = (_best(scores, wanted & is_affordable) for wanted, scores in by_priority)
+        return next((row for row in rows if row is not None), None)
 
     def _costs(self) -> np.ndarray:
         """The work that planning each setting is expected to take."""
@@ -146,7 +162,7 @@ class Explorer:
             self.refusals[row] = error
             self._budget.spent += 0.3 * max(self._work.values(), default=before)
         else:
-            seconds, memory = np.log(np.array([planned.seconds, planned.plan.memory.total]) + 1e-12)
+            seconds, memory = np.log(np.array([planned.seconds, planned.plan.memory.total]) + _TINY)
             self._time_errors.observe(row, seconds - self._seconds[row])
             self._memory_errors.observe(row, memory - self._memory[row])
         self._refused.observe(row, float(row in self.refusals))
@@ -171,16 +187,6 @@ class Explorer:
         accepted = np.clip(1 - self._refused.predict()[0], 0.01, 1)
         return np.log(accepted) - np.logaddexp(0, -_LOGISTIC * room)
 
-    def _gains(self, fitting: Sequence[Planned]) -> np.ndarray:
-        """The logarithm of the share of the best time that each setting is expected to save."""
-        error, deviation = self._time_errors.predict()
-        expected = self._seconds + error
-        if not fitting:
-            return -4 * (expected - expected.min())
-        lead = _LOGISTIC * (math.log(fitting[0].seconds + 1e-12) - expected) / deviation
-        softplus = np.where(lead < -30, lead, np.log(np.logaddexp(0, np.maximum(lead, -30))))
-        return softplus + np.log(deviation / _LOGISTIC)
-
     def _report(self, is_news: bool) -> None:
         if best := self.fitting()[:1]:
             state = f"the best takes {duration(best[0].seconds)}: {described(best[0].candidate)}"
@@ -188,6 +194,12 @@ class Explorer:
             least = min((x.plan.memory.total for x in self.planned.values()), default=0)
             state = f"none fits yet, the smallest takes {size(least)}"
         self._budget.report(f"planned {len(self.planned)}, {state}", is_news=is_news)
+
+
+def _log_gain(lead: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """The logarithm of the expected saving, where the expected `lead` may also be negative."""
+    scale = deviation / _LOGISTIC
+    return np.log(scale * np.logaddexp(0, lead / scale) + _TINY)
 
 
 def _best(scores: np.ndarray, allowed: np.ndarray) -> int | None:
