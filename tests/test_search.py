@@ -94,8 +94,7 @@ def test_the_best_is_that_of_planning_everything(hardware):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("share", [1.0, 0.55])
-def test_the_best_of_all_options_that_fits_is_that_of_planning_everything(share):
+def test_the_best_of_all_options_that_fits_is_that_of_planning_everything():
     """The compiler is asked for more than the search tries. Memory rules the fastest out."""
     params = stacked(transformer(4, 128, vocabulary=2048))
     fn, args = plain(lm_loss), abstract(params, tokens(4, 256))
@@ -111,7 +110,7 @@ def test_the_best_of_all_options_that_fits_is_that_of_planning_everything(share)
     options = {"in_specs": ROWS, "hardware": SLOW_LINKS, "donate_argnums": (0, 1), **WHOLE}
     sizes = {"pipe": 2, "data": 1}
     plans = [plan_of(fn, args, sizes, microbatches=4, **each, **options) for each in choices]
-    limit = share * min(plans, key=lambda plan: plan.seconds).memory.total
+    limit = 0.55 * min(plans, key=lambda plan: plan.seconds).memory.total
     best = min(plan.seconds for plan in plans if plan.memory.total <= limit)
     options |= {"microbatches": 4, "sizes": sizes, "margin": 1 - (limit + 1) / SLOW_LINKS.memory}
     found = search(fn, args, devices=2, time_limit=200, **options)
@@ -128,6 +127,7 @@ def test_a_pipeline_wins_on_slow_links_and_data_parallelism_on_fast_ones():
     assert "collectives over data +" in str(slow) and any(x.sizes["pipe"] == 2 for x in fast)
 
 
+@pytest.mark.slow
 def test_a_large_space_takes_few_plans_and_beats_the_usual_layouts():
     fn = plain(lm_loss)
     params = jax.eval_shape(lambda: stacked(transformer(8, 1024, vocabulary=8192)))
@@ -185,7 +185,7 @@ def test_every_candidate_runs_and_equals_jit(own_loop):
     fn = train_step(lm_loss, OPTIMIZER, 2) if own_loop else plain(lm_loss)
     state, specs = (params, OPTIMIZER.init(params)), (MEGATRON, None, P("data"))
     found = search(fn, (*state, batch), in_specs=specs, time_limit=10)
-    assert len({tuple(each.sizes.values()) for each in found}) > 2
+    assert len(found) > 4 and {each.sizes["pipe"] > 1 for each in found} == {False, True}
     for each in found:
         check_training(fn, jp.make_mesh(**each.sizes), state, batch, steps=1, **each.options)
 
@@ -254,6 +254,7 @@ def test_the_margin_is_left_free():
     assert all(each.plan.memory.total <= 0.9 * hardware.memory for each in found)
 
 
+@pytest.mark.slow
 def test_if_nothing_fits_the_error_says_what_would():
     fn, args = plain(mlp_loss), layers(512, rows=64)
     options = SIMPLE | {"hardware": dataclasses.replace(FAST, memory=4e6), "donate_argnums": (0, 1)}

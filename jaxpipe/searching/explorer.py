@@ -130,13 +130,15 @@ class Explorer:
             gains = chances + _log_gain(best - expected, deviation)
         costs, left = self._costs(), self._budget.left
         has_all = len(self._settings) == len(self._bounds)
-        flat = [each for i, each in self.planned.items() if self._ranks[i] == 1]
-        lacks_flat = bool(fitting) and len(flat) < 2 and set(flat).isdisjoint(fitting)
+        leader = next((i for i, each in self.planned.items() if each in fitting[:1]), 0)
+        is_other = (self._ranks == 1) == (self._ranks[leader] > 1)
+        others = [each for i, each in self.planned.items() if is_other[i]]
+        lacks_contrast = bool(fitting) and len(others) < 2 and set(others).isdisjoint(fitting)
         lacks_others = len(fitting) < _ENOUGH
         is_new = ~np.isin(self._meshes, self._meshes[list(self.planned)])
         by_priority = (
-            # Users will ask how the best compares with no pipeline at all.
-            (may_fit & (self._ranks == 1) & lacks_flat, speeds),
+            # Users will ask how a pipeline compares with none, whichever leads.
+            (may_fit & is_other & lacks_contrast, speeds),
             (may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs), gains - np.log(self._effort)),
             # If there is time for all, no estimate has to be trusted.
             (is_open & (has_all and costs[is_open].sum() <= left), speeds),
