@@ -12,6 +12,7 @@ examples: $(VENV)/.test
 	$(BIN)/python examples/mixture_of_experts.py
 	$(BIN)/python examples/mixtral.py
 	$(BIN)/python examples/long_context.py
+	$(BIN)/python examples/search_llama.py --time-limit 10
 	$(BIN)/python examples/finetune_gpt2.py --steps 2 --output build/examples/gpt2
 	rm -rf build/examples/checkpoints
 	$(BIN)/python examples/gpt.py --pipe 4 --chunks 2 --steps 2 --checkpoint build/examples/checkpoints
