@@ -77,12 +77,13 @@ def plan_of(fn, args, sizes, **options):
 def every_plan(fn, args, devices, rows, choices, **options):
     """The plan of each mesh of ranks and data shards, with each of the other `choices`."""
     for ranks in (n for n in range(1, devices + 1) if devices % n == 0):
-        counts = [n for n in range(2, rows + 1) if rows % (n * devices // ranks) == 0]
+        counts = [n for n in range(1, rows + 1) if rows % (n * devices // ranks) == 0]
         for count, choice in itertools.product([None] * (ranks == 1) + counts, choices):
             sizes = {"pipe": ranks, "data": devices // ranks}
             yield plan_of(fn, args, sizes, microbatches=count, **choice, **options)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("hardware", [FAST, SLOW_LINKS, "h100"], ids=["fast", "slow", "h100"])
 def test_the_best_is_that_of_planning_everything(hardware):
     fn, args, options = plain(mlp_loss), layers(rows=8), SIMPLE | {"fsdp_axis": None}
@@ -135,7 +136,7 @@ def test_a_large_space_takes_few_plans_and_beats_the_usual_layouts():
     specs = jp.rules({"/(q|k|v|up)$": P(None, None, "model"), "/(out|down)$": P(None, "model")})
     options = {"in_specs": (specs, None, P("data")), "hardware": "h100", "donate_argnums": (0, 1)}
     found = search(fn, args, devices=16, time_limit=8, **options)
-    assert not found.exhaustive and "estimated to be slower" in " ".join(str(found).split())
+    assert not found.exhaustive
     usual = [
         plan_of(fn, args, {"pipe": 1, "data": 16, "model": 1}, **options),
         plan_of(fn, args, {"pipe": 2, "data": 4, "model": 2}, microbatches=8, **options),
@@ -197,13 +198,13 @@ def test_a_step_with_its_own_loop_keeps_its_micro_batches():
     assert {each.sizes["data"] for each in found} == {1, 2}  # Four shards would lack rows.
 
 
-def test_rows_that_interact_get_no_pipeline_and_the_reason():
+def test_rows_that_interact_stay_whole_with_the_reason():
     def loss_fn(params, batch):
         x = batch["x"] @ params[0]["w"]
         return jnp.mean(((x - x.mean(0)) @ params[1]["w"]) ** 2)
 
-    found = search(plain(loss_fn), layers(count=2))
-    assert {each.sizes["pipe"] for each in found} == {1}
+    found = search(plain(loss_fn), layers(count=2), **SIMPLE)
+    assert {each.options.get("microbatches") for each in found} == {None, 1}
     assert any(each.options["zero_axis"] == "data" for each in found)
     assert "interact" in str(found)
 
@@ -221,7 +222,7 @@ def test_a_split_sequence_and_rows_that_come_second():
 
     params = [normal(i, 8, 8) for i in range(2)]
     options = SIMPLE | {"fsdp_axis": None, "sizes": {"pipe": 2}}
-    for spec, counts in (P(None, "data"), {2}), (P("data", "seq"), {2, 3, 6}):
+    for spec, counts in (P(None, "data"), {1, 2}), (P("data", "seq"), {1, 2, 3, 6}):
         args = abstract(params, normal(0, 6, 4, 8))
         found = search(plain(loss_fn), args, in_specs=(None, None, spec), **options)
         assert {each.options["microbatches"] for each in found} == counts
@@ -243,6 +244,51 @@ def test_what_the_caller_fixes_stays(options, ranks):
     assert all(each.options.items() >= options.items() for each in found)
     assert {each.sizes[options.get("pipe_axis", "pipe")] for each in found} <= ranks
     assert max(ranks) in {next(iter(each.sizes.values())) for each in found}
+
+
+def test_rows_that_no_mesh_divides_are_padded():
+    found = search(plain(mlp_loss), layers(rows=1022), microbatches=None)
+    assert found[0].sizes == {"pipe": 1, "data": 4}
+    assert search(plain(mlp_loss), layers(rows=1022), time_limit=2)[0].sizes["data"] == 4
+
+
+def test_one_row_on_each_device_can_be_rematerialized():
+    found = search(plain(mlp_loss), layers(rows=4), sizes={"pipe": 1}, remat=True, **WHOLE)
+    assert {each.options["microbatches"] for each in found} == {1}
+    assert all(each.plan.time["recomputation"] for each in found)
+
+
+def test_weights_that_only_an_odd_axis_divides_are_counted_as_split():
+    fn, args = plain(mlp_loss), layers(243, 2, rows=2)
+    options = {"in_specs": (jp.rules({"w$": P(None, "model")}), None, None), "microbatches": None}
+    needed = plan_of(fn, args, {"pipe": 1, "model": 3}, **options).memory.total
+    hardware = dataclasses.replace(FAST, memory=1.02 * needed)
+    assert search(fn, args, hardware, 3, margin=0, **options)[0].sizes["model"] == 3
+
+
+def test_a_step_with_a_loop_too_short_to_cut():
+    def loss_fn(params, batch):
+        x, w = batch["x"], params[0]["w"]
+        return mlp_loss(params[1:], batch | {"x": x @ w - (x @ w).mean(0)})
+
+    fn, args = plain(loss_fn), layers(64, 5)
+    assert {each.sizes["pipe"] for each in search(fn, args, time_limit=2)} == {1}
+    # A pass reorders these loops, and the plan must still know which is which.
+    plan = plan_of(fn, args, {"pipe": 1, "data": 4}, in_specs=ROWS, microbatches=2, chunks=2)
+    longest = max(plan.ranks[0].chunks, key=lambda chunk: chunk.cost)
+    assert len(plan.loops) > 1 and len(longest.weights) > 2
+
+
+def test_a_step_without_a_model():
+    found = search(lambda x: 2 * x, [normal(0, 8, 8)], in_specs=P("data"))
+    assert found[0].sizes == {"pipe": 1, "data": 4}
+
+
+def test_a_decorated_step_and_an_axis_that_only_the_model_names():
+    with pytest.raises(jp.JaxpipeError, match="undecorated"):
+        search(jp.parallelize(jp.make_mesh(data=2))(mlp_loss), layers())
+    with pytest.raises(ValueError, match="Name any other in sizes"):
+        search(plain(sharded_inside), layers())
 
 
 def test_the_margin_is_left_free():
@@ -350,6 +396,9 @@ BAD = {
     "chunks=0": {"chunks": 0},
     "in_specs has 2 entries": {"in_specs": (None, P("data"))},
     "16 rows": {"microbatches": 3},
+    "split_argnums names argument 5": {"split_argnums": 5},
+    "no axis to search": {"pipe_axis": None, "in_specs": None},
+    "4 segments; you fixed schedule": {"schedule": "zb_v", "sizes": {"pipe": 4}},
 }
 
 

@@ -49,7 +49,7 @@ def search(
       sizes: The size of some axes, or the sizes to try, such as `{"model": [4, 8]}`. This also adds
         an axis that only the model's own code names.
       margin: The share of a device's memory to leave free, since the peak is an estimate.
-      time_limit: Seconds. At least one candidate is planned, however long that takes.
+      time_limit: Seconds. Until a candidate fits, a few are planned however long that takes.
       progress: Whether to report on standard error while it works.
       options: Those of `parallelize`. Every candidate has them as they are.
 
@@ -61,8 +61,12 @@ def search(
     """
     if not callable(fn):
         raise JaxpipeError(f"search takes the step's function first, not a {type(fn).__name__}.")
+    if isinstance(fn, Step):
+        raise JaxpipeError(
+            "search takes the undecorated function, step.__wrapped__, and the options to keep."
+        )
     defaults = dict(parallelize.__kwdefaults__ or {})
-    for unknown in sorted(options.keys() - defaults):
+    if unknown := min(options.keys() - defaults, default=None):
         raise JaxpipeError(
             f"{unknown} is no option of search or parallelize.{did_you_mean(unknown, defaults)} "
             "Pass the step's own arguments by position."
@@ -74,7 +78,7 @@ def search(
     if not (isinstance(time_limit, numbers.Real) and 0 < time_limit <= math.inf):
         raise JaxpipeError(f"time_limit={time_limit!r}. Pass a positive number of seconds.")
     request = Request(
-        fn=fn.__wrapped__ if isinstance(fn, Step) else fn,
+        fn=fn,
         args=args,
         hardware=hardware if isinstance(hardware, Hardware) else Hardware.named(hardware),
         devices=int(devices),
@@ -83,6 +87,8 @@ def search(
         fixed=options | {"hardware": hardware},
         defaults=defaults,
     )
+    if not request.axes:
+        raise JaxpipeError("There is no axis to search. Name one in in_specs, or keep pipe_axis.")
     return find_candidates(request, time_limit, progress)
 
 

@@ -96,6 +96,7 @@ class Loop(Op):
       gradients: How many outputs of the body, at the end, are gradients.
       accumulator_of: For each output of the body, the position of its accumulator among the loop's
         results. The overlay pass lets outputs on different ranks share one.
+      number: Its place among the step's loops after the cut pass. Later passes may reorder them.
     """
 
     name: str = "microbatch_loop"
@@ -107,6 +108,7 @@ class Loop(Op):
     split_lengths: tuple[int, ...] = ()
     gradients: int = 0
     accumulator_of: tuple[int, ...] = ()
+    number: int = 0
 
     @property
     def seed(self) -> Value:

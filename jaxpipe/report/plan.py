@@ -200,11 +200,11 @@ def _chunks(
 ) -> list[list[Chunk]]:
     """The figures of each rank's chunks."""
     chunks: list[list[Chunk]] = [[] for _ in range(ranks)]
-    for number, (loop, each) in enumerate(zip(loops, readings, strict=True)):
+    for number, loop in enumerate(loops):
         costs: Counter[int] = Counter()
         for task, charges in loop.tasks.items():
             costs[task.chunk] += round(rate * total(charges))
-        for index, reading in enumerate(each):
+        for index, reading in enumerate(readings[loop.op.number]):
             whole = tuple(paths[leaf] for leaf in sorted(reading.whole))
             layers = {paths[leaf]: tuple(sorted(n)) for leaf, n in sorted(reading.layers.items())}
             rank = loop.op.rank_of(index)

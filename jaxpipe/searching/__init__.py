@@ -9,6 +9,7 @@ If none fits, `shortage` explains why.
 
 import warnings
 
+from jaxpipe.errors import JaxpipeError
 from jaxpipe.searching.budget import Budget
 from jaxpipe.searching.candidates import Candidate, Candidates
 from jaxpipe.searching.estimates import Estimator
@@ -27,8 +28,15 @@ _FASTEST_KEPT = 10
 
 def find_candidates(request: Request, time_limit: float, progress: bool) -> Candidates:
     budget = Budget(time_limit, progress)
-    planner = Planner(request, budget)
-    space = Space(planner)
+    try:
+        space = Space(Planner(request, budget))
+    except (JaxpipeError, ValueError) as error:
+        if "mesh" in str(error):
+            error.add_note(
+                f"The search makes the meshes, with the axes {request.axes}. Name any other in "
+                "sizes, and leave mesh= out of a shard_map."
+            )
+        raise
     if not (settings := list(space.settings(request.devices))):
         raise space.why_empty()
     explorer = Explorer(Estimator(space, Profile.of(space)), settings)
@@ -45,4 +53,4 @@ def find_candidates(request: Request, time_limit: float, progress: bool) -> Cand
         if len(kept) < _FASTEST_KEPT or each.setting.sizes not in meshes:
             kept.append(each.candidate)
             meshes.add(each.setting.sizes)
-    return Candidates(kept, request, explorer.tally(), space.why_no_pipeline)
+    return Candidates(kept, request, explorer.tally(), space.obstacle)

@@ -39,14 +39,14 @@ class Tally(NamedTuple):
 
     settings: int
     planned: int
-    refused: int
+    refusals: Sequence[str]
     ruled_out: int
     is_out_of_time: bool
 
     @property
     def unplanned(self) -> int:
         """The settings that only an estimate speaks against."""
-        return self.settings - self.planned - self.refused - self.ruled_out
+        return self.settings - self.planned - len(self.refusals) - self.ruled_out
 
 
 class Candidates(Sequence[Candidate]):
@@ -58,9 +58,9 @@ class Candidates(Sequence[Candidate]):
     """
 
     def __init__(
-        self, found: Sequence[Candidate], request: Request, tally: Tally, why_no_pipeline: str
+        self, found: Sequence[Candidate], request: Request, tally: Tally, obstacle: str
     ) -> None:
-        self._found, self._tally, self._why_no_pipeline = tuple(found), tally, why_no_pipeline
+        self._found, self._tally, self._obstacle = tuple(found), tally, obstacle
         self._usable, self._defaults = request.usable, request.defaults
         self.exhaustive = not tally.unplanned
 
@@ -110,27 +110,36 @@ class Candidates(Sequence[Candidate]):
         assert plan.hardware is not None
         devices = count(math.prod(plan.mesh.values()), "device")
         notes = [f"Of {count(tally.settings, 'setting')}, {tally.planned:,} got a plan."]
-        notes += [f"The compiler refused {tally.refused:,}."] * bool(tally.refused)
-        notes += [f"Bounds rule out {tally.ruled_out:,}."] * bool(tally.ruled_out)
-        if tally.unplanned:
+        if tally.ruled_out:
+            notes.append(f"Bounds rule out {tally.ruled_out:,}.")
+        if tally.is_out_of_time:
+            notes.append("The time ran out, so a longer time_limit may find a faster one.")
+        elif tally.unplanned:
             notes.append(f"The other {tally.unplanned:,} are estimated to be slower, or too large.")
-        notes += ["A longer time_limit may find a faster one."] * tally.is_out_of_time
-        if self._why_no_pipeline:
-            notes.append(f"No pipeline was tried: {' '.join(self._why_no_pipeline.split())}")
+        if tally.refusals:
+            notes.append(f"The compiler refused {len(tally.refusals):,}: {tally.refusals[0]}")
+        if self._obstacle:
+            notes.append(f"The batch stays whole: {self._obstacle}")
         title = f"Search for {plan.name} on {devices} of {plan.hardware.name}"
-        return Section(f"{title}, within {size(self._usable)} each", note=" ".join(notes))
+        return Section(
+            f"{title}, within {size(self._usable)} each", note=" ".join(" ".join(notes).split())
+        )
 
 
 def described(candidate: Candidate) -> str:
     """Such as "pipe=4 data=2, 8 micro-batches, zb_v, 2 chunks, span, ZeRO"."""
-    options, loops = candidate.options, candidate.plan.loops
-    schedule = next((loop.schedule for loop in loops if loop.schedule), None)
+    options, plan = candidate.options, candidate.plan
     parts = [" ".join(f"{axis}={n}" for axis, n in candidate.sizes.items())]
-    parts += [count(loop.microbatches, "micro-batch", "micro-batches") for loop in loops[:1]]
-    parts += [schedule] if schedule else []
-    parts += [f"{options['chunks']} chunks"] * ((options["chunks"] or 1) > 1)
-    parts += ["span"] * any(chunk.spans for chunk in candidate.plan.ranks[0].chunks)
-    parts += ["remat" if options["remat"] is True else "remat by policy"] * bool(options["remat"])
+    if loop := max(plan.loops, key=lambda each: each.duration, default=None):
+        parts.append(count(loop.microbatches, "micro-batch", "micro-batches"))
+        if loop.schedule:
+            parts.append(loop.schedule)
+        if (options["chunks"] or 1) > 1:
+            parts.append(f"{options['chunks']} chunks")
+        if any(chunk.spans for chunk in plan.ranks[0].chunks):
+            parts.append("span")
+        if options["remat"]:
+            parts.append("remat" if options["remat"] is True else "remat by policy")
     if options["fsdp_axis"]:
         parts.append("FSDP in jobs" if options["fsdp_gather"] == "job" else "FSDP")
     elif options["zero_axis"]:

@@ -148,13 +148,14 @@ class Estimator:
         hardware, amounts = self._hardware, mesh.amounts
         rate = hardware.peak * max(1.0, hardware.float8_speed) * hardware.sustained_flops
         ticks = mesh.microbatches * chunks * (mesh.ranks > 1)
-        least = self._profile.flops / math.prod(mesh.sizes.values()) / rate
+        devices, (whole_state, unused) = math.prod(mesh.sizes.values()), self._profile.state
+        copies = ways(unused, mesh.sizes) if zero == 1 else 1
         state = (amounts.weights / fsdp + amounts.moments / zero) / mesh.ranks
         return Estimate(
             self._seconds(setting, mesh, form),
             state + self._beside_state(setting, mesh, form),
-            least + ticks * mesh.timer.tick_seconds,
-            state,
+            self._profile.flops / devices / rate + ticks * mesh.timer.tick_seconds,
+            whole_state * copies / devices,
         )
 
     def _seconds(self, setting: Setting, mesh: _Mesh, form: _Form) -> float:

@@ -27,8 +27,11 @@ _LARGEST_POOL, _PER_SIZE, _PER_MESH = 5000, 200, 20
 """Of more settings than the first, only the fastest of each size in memory, and of each mesh, are
 kept."""
 
-_HASTE = 4
-"""Before any setting fits, 1% of the time weighs as much as this many percent of the chance."""
+_HASTE = 4.0
+"""In choosing a fast setting that fits, 1% of its time weighs as much as 4% of its chance."""
+
+_LEAST_TRIES = 3
+"""Until one fits, this many settings are planned even if the time is up."""
 
 _TINY = 1e-30
 """Keeps the logarithm of nothing finite."""
@@ -72,7 +75,7 @@ class Explorer:
         self._ranks, chunks, features = _described(estimator, self._settings)
         self._effort = 1 + self._ranks * chunks / _SETUP
         self._time_errors, self._memory_errors = (Corrections(features, x) for x in (0.1, 0.15))
-        self._refused = Corrections(features, 0.1)
+        self._refused = Corrections(features, 0.1)  # Its error is 1 for a refusal, and else 0.
         self._work: dict[int, float] = {}
         self.planned: dict[int, Planned] = {}
         self.refusals: dict[int, JaxpipeError] = {}
@@ -90,65 +93,75 @@ class Explorer:
         tried = [*self.planned, *self.refusals]
         ruled_out -= int(self._is_ruled_out(self._least_seconds, self._least_memory)[tried].sum())
         return Tally(
-            len(self._bounds), len(self.planned), len(self.refusals), ruled_out, self.is_out_of_time
+            len(self._bounds),
+            len(self.planned),
+            list(map(str, self.refusals.values())),
+            ruled_out,
+            self.is_out_of_time,
         )
 
     def run(self) -> None:
+        """Plans until no setting is worth it, or there is no time for any that is."""
         self._budget.report(f"{count(len(self._bounds), 'setting')} to choose from")
-        while (row := self._next()) is not None:
-            if self.planned and self._budget.is_too_late_for(self._costs()[row]):
-                self.is_out_of_time = True
+        while self.planned or len(self.refusals) < _MOST_REFUSALS:
+            wanted, costs = self._wanted(), self._costs()
+            self.is_out_of_time = any(rows.any() for rows, _ in wanted)
+            must_go_on = not self.fitting() and len(self.planned) < _LEAST_TRIES
+            affordable = (costs <= self._budget.left) | must_go_on
+            chosen = (_best(scores, rows & affordable) for rows, scores in wanted)
+            row = next((row for row in chosen if row is not None), None)
+            if row is None or (self._budget.is_too_late_for(costs[row]) and not must_go_on):
                 return
             best = self.fitting()[:1]
             self._try(row)
             self._report(is_news=self.fitting()[:1] != best)
 
-    def first_that_fits(self, tries: int) -> Planned | None:
-        """Plans only the settings that are likeliest to fit, until one does."""
-        while len(self._work) < tries and not self.fitting():
-            chances = np.where(self._open(), self._chances(), -np.inf)
-            if chances.max() < _UNLIKELY:
+    def first_that_fits(self) -> Planned | None:
+        """Plans only the few settings that are likeliest to fit, until one does."""
+        while len(self._work) < _LEAST_TRIES and not self.fitting():
+            chances = self._chances()
+            if (row := _best(chances, self._open() & (chances > _UNLIKELY))) is None:
                 break
-            self._try(int(chances.argmax()))
+            self._try(row)
         return next(iter(self.fitting()), None)
 
-    def _next(self) -> int | None:
-        """The setting to plan now, or None if none is worth the time that is left."""
-        if not self.planned and len(self.refusals) >= _MOST_REFUSALS:
-            return None
+    def _wanted(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The settings that are worth planning, as masks with scores, the most urgent first."""
         is_open, chances, fitting = self._open(), self._chances(), self.fitting()
-        may_fit = is_open & (chances > _UNLIKELY)
-        if not (self.planned or may_fit.any()):
-            return _best(chances, self._untried())  # The nearest one, for the error.
-
-        expected, deviation = self._time_errors.predict()
-        expected = expected + self._seconds - self._seconds.min()
-        speeds = chances - _HASTE * expected
-        gains = speeds
-        if fitting:
-            best = math.log(fitting[0].seconds + _TINY) - self._seconds.min()
-            gains = chances + _log_gain(best - expected, deviation)
-        costs, left = self._costs(), self._budget.left
+        may_fit, costs = is_open & (chances > _UNLIKELY), self._costs()
+        errors, deviations = self._time_errors.predict()
+        expected = self._seconds + errors
+        # If there is time for all, no estimate has to be trusted.
         has_all = len(self._settings) == len(self._bounds)
-        leader = next((i for i, each in self.planned.items() if each in fitting[:1]), 0)
-        is_other = (self._ranks == 1) == (self._ranks[leader] > 1)
-        others = [each for i, each in self.planned.items() if is_other[i]]
-        lacks_contrast = bool(fitting) and len(others) < 2 and set(others).isdisjoint(fitting)
-        lacks_others = len(fitting) < _ENOUGH
-        is_new = ~np.isin(self._meshes, self._meshes[list(self.planned)])
-        by_priority = (
-            # Users will ask how a pipeline compares with none, whichever leads.
-            (may_fit & is_other & lacks_contrast, speeds),
-            (may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs), gains - np.log(self._effort)),
-            # If there is time for all, no estimate has to be trusted.
-            (is_open & (has_all and costs[is_open].sum() <= left), speeds),
-            (may_fit & is_new & lacks_others, speeds),
-            (may_fit & lacks_others, speeds),
+        all_left = is_open & bool(
+            self.planned and has_all and costs[is_open].sum() <= self._budget.left
         )
-        self.is_out_of_time = any(wanted.any() for wanted, _ in by_priority)
-        is_affordable = (costs <= left) | (not self.planned)
-        rows = (_best(scores, wanted & is_affordable) for wanted, scores in by_priority)
-        return next((row for row in rows if row is not None), None)
+        if not fitting:
+            # With each plan that is too large, speed counts for less.
+            scores = chances - _HASTE ** (1 - len(self.planned)) * expected
+            nearest = self._untried() & (not self.planned)  # The error will need one.
+            return [(may_fit, scores), (all_left, chances), (nearest, chances)]
+
+        speeds = chances - _HASTE * expected
+        gains = chances + _log_gain(math.log(fitting[0].seconds + _TINY) - expected, deviations)
+        is_new = ~np.isin(self._meshes, self._meshes[list(self.planned)])
+        are_few = len(fitting) < _ENOUGH
+        return [
+            (may_fit & self._of_missing_kind(fitting), speeds),
+            (may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs), gains - np.log(self._effort)),
+            (all_left, speeds),
+            (may_fit & is_new & are_few, speeds),
+            (may_fit & are_few, speeds),
+        ]
+
+    def _of_missing_kind(self, fitting: Sequence[Planned]) -> np.ndarray:
+        """Users will ask how a pipeline compares with none. Each kind gets two tries to fit."""
+        is_missing = np.zeros(len(self._settings), bool)
+        for kind in self._ranks == 1, self._ranks > 1:
+            tried = [each for row, each in self.planned.items() if kind[row]]
+            if len(tried) < 2 and set(tried).isdisjoint(fitting):
+                is_missing |= kind
+        return is_missing
 
     def _costs(self) -> np.ndarray:
         """The work that planning each setting is expected to take."""

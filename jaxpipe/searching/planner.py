@@ -48,6 +48,8 @@ class Planner:
         self.smallest = dict.fromkeys(request.axes, 1)
         options = self.neutral(self.smallest, microbatches=1)
         static = argnums("static_argnums", options.static_argnums, len(request.args))
+        if options.split_argnums is not None:
+            argnums("split_argnums", options.split_argnums, len(request.args))
         self._call, _ = describe_call(request.fn, request.args, {}, static)
         self._leaves = jax.tree.leaves(self._call.abstract)
         with options.target.platform.entered(), gc_paused():
@@ -58,7 +60,10 @@ class Planner:
         self.loops = self._traced.program.find(Loop)
 
     def neutral(self, sizes: dict[str, int], microbatches: int | None) -> Options:
-        """Options that suit any mesh: one chunk on each rank, and no saving of memory."""
+        """Options that suit any mesh: one chunk on each rank, and no saving of memory.
+
+        A `cut` by counts or pins is for one number of chunks, so it is left out.
+        """
         cut = self.request.fixed.get("cut", "auto")
         return self.request.options(
             sizes,

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -118,6 +119,16 @@ class Profile:
             raise errors[0]
         return Profile(space, trials, flops)
 
+    @cached_property
+    def state(self) -> tuple[float, Axes]:
+        """The bytes of the weights and the other state, and the axes that only ZeRO splits them by.
+
+        Those are the batch's axes, unless a spec or the model puts them on the state too.
+        """
+        terms = {x: n for x, n in self.trials[0].terms.items() if x.name in ("weights", "moments")}
+        used = {*self.space.state_axes, *(axis for term in terms for axis in term.split)}
+        return sum(terms.values()), tuple(x for x in self.space.batch_axes if x not in used)
+
     def amounts(self, links: Links, local_rows: float) -> Amounts:
         sizes, found = links.sizes, dict.fromkeys(Amounts._fields, 0.0)
         rows = local_rows * ways(self.space.row_axes, sizes)
@@ -151,8 +162,10 @@ def _trial_batchings(space: Space) -> list[tuple[dict[str, int], int | None]]:
     request = space.request
     possible = space.batchings(request.devices)
     # An axis that these devices leave at 1 may be needed for the count that would fit.
-    meshes = [sizes for sizes, _ in possible + space.batchings(2 * request.devices)]
-    least = {x: min((m[x] for m in meshes if m[x] > 1), default=1) for x in space.axes}
+    least = dict.fromkeys(space.axes, 1)
+    for pairs in space.batchings(2 * request.devices), possible:
+        for axis in space.axes:
+            least[axis] = min((x[axis] for x, _ in pairs if x[axis] > 1), default=least[axis])
     pairs = [(least, count) for count in space.counts(least)]
     if len(pairs) == 1:  # Only more devices make a micro-batch's part smaller.
         rows = [{axis: sizes[axis] for axis in space.row_axes} for sizes, _ in possible]

@@ -8,8 +8,8 @@ from jaxpipe.searching.explorer import Explorer
 
 _MOST_DOUBLINGS = 10
 
-_TRIES, _MOST_PLANS = 3, 12
-"""For each number of devices, and for all."""
+_LEAST_PLANS = 3
+"""This many are made for more devices even if the time is up."""
 
 
 def explain_shortage(explorer: Explorer) -> JaxpipeError:
@@ -27,18 +27,21 @@ def explain_shortage(explorer: Explorer) -> JaxpipeError:
         "temporaries": memory.total - memory.arguments - memory.gradients - memory.stash,
     }
     largest = sorted(parts.items(), key=lambda item: -item[1])
+    devices, host = count(request.devices, "device"), nearest.plan.host.total
     lines = [
-        f"Nothing fits on {count(request.devices, 'device')}. Of each {hardware.name}'s "
-        f"{size(hardware.memory)}, margin={request.margin:g} leaves {size(request.usable)}.",
+        f"No setting that fits on {devices} was found within the time_limit."
+        if explorer.is_out_of_time
+        else f"Nothing fits on {devices}."
+    ]
+    if host > hardware.host_memory:
+        lines.append(f"Each needs {size(host)} on its host, of {size(hardware.host_memory)}.")
+    lines += [
+        f"Of each {hardware.name}'s {size(hardware.memory)}, margin={request.margin:g} leaves "
+        f"{size(request.usable)}.",
         f"The nearest candidate needs {size(memory.total)}: {described(nearest.candidate)}.",
         f"That is {', '.join(f'{size(n)} of {name}' for name, n in largest if n > 0)}.",
+        _with_more_devices(estimator),
     ]
-    if nearest.plan.host.total > hardware.host_memory:
-        host = nearest.plan.host.total
-        lines.append(f"It also needs {size(host)} of the host's {size(hardware.host_memory)}.")
-    lines.append(_with_more_devices(estimator))
-    if explorer.is_out_of_time:
-        lines.append("The time ran out, so a longer time_limit may still find one.")
     if "donate_argnums" not in request.fixed and estimator.space.trains:
         lines.append("Without donate_argnums, the old state and the new are held at once.")
     return JaxpipeError("\n".join(lines))
@@ -46,20 +49,24 @@ def explain_shortage(explorer: Explorer) -> JaxpipeError:
 
 def _with_more_devices(estimator: Estimator) -> str:
     """Tries doubling the devices, the powers of two, and the numbers halfway between those."""
-    given = tried = estimator.space.request.devices
-    most, plans = given << _MOST_DOUBLINGS, 0
+    space = estimator.space
+    budget, given = space.planner.budget, space.request.devices
+    most, tried, plans = given << _MOST_DOUBLINGS, given, 0
     counts = {n << shift for n in (given, 1, 3) for shift in range(most.bit_length())}
-    for tried in sorted(n for n in counts if given < n <= most):
-        if not (settings := list(estimator.space.settings(tried, only_lean=True))):
+    for devices in sorted(n for n in counts if given < n <= most):
+        if plans >= _LEAST_PLANS and (budget.left < 0 or budget.is_too_late_for(0)):
+            return f"Nor was one found on up to {tried:,} devices, within the time_limit."
+        budget.report(f"nothing fits, so trying {devices:,} devices", is_news=False)
+        tried = devices
+        if not (settings := list(space.settings(devices, only_lean=True))):
             continue
         larger = Explorer(estimator, settings)
-        if found := larger.first_that_fits(_TRIES):
+        if found := larger.first_that_fits():
             return (
-                f"The fewest devices that would do are {tried:,}, with "
+                f"The fewest devices that would do are {devices:,}, with "
                 f"{size(found.plan.memory.total)} on each: {described(found.candidate)}."
             )
-        if (plans := plans + len(larger.planned)) >= _MOST_PLANS:
-            break
+        plans += len(larger.planned) + len(larger.refusals)
     return (
         f"Nothing was found on up to {tried:,} devices either. Name an axis in in_specs that "
         "splits the weights or the sequence, or put jax.checkpoint around each layer."

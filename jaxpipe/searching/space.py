@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jax.sharding import PartitionSpec
 
@@ -22,14 +22,13 @@ from jaxpipe.passes import cut
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.rough import batch_inputs
+from jaxpipe.report import names
 from jaxpipe.schedules import Schedule
 from jaxpipe.searching.planner import Planner
 from jaxpipe.searching.request import SAVE_PRODUCTS, Setting
 
 _MOST_CHUNKS = 8
 """On each rank."""
-
-_PRIMES = 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
 
 
 class _Pipeline(NamedTuple):
@@ -46,51 +45,58 @@ class Space:
       rows: The number in the batch.
       row_axes: The axes that split them.
       batch_axes: Those that split the batch in any dimension, and so could split the state too.
+      state_axes: Those that the specs of other arguments name.
       axes: All axes, with those last that need the fastest links.
       own_microbatches: Their number, if the step makes its own loop.
       outline: The model's segments, or None if the step can't have a loop.
-      why_no_pipeline: The error that says why it can't.
+      obstacle: The error that keeps the step from having several micro-batches, if any does.
     """
 
     def __init__(self, planner: Planner) -> None:
         self.planner, self.request = planner, planner.request
-        self.own_microbatches = planner.loops[0].microbatches if planner.loops else None
-        self.why_no_pipeline = ""
-        traced = self._with_loop()
+        own = _main_loop(planner.loops)
+        self.own_microbatches = own.microbatches if own else None
+        traced, self.obstacle = self._with_loop()
         loops = traced.program.find(Loop)
-        loop = next((each for each in loops if each.trained), loops[0] if loops else None)
+        loop = _main_loop(loops)
         self.trains = bool(loop.trained if loop else traced.successors)
-        self.rows, self.row_axes, self.batch_axes = _batch(traced, loop)
+        self.rows, self.row_axes, self.batch_axes, self.state_axes = _batch(traced, loop)
         pipe = [axis for axis in self.request.axes if axis == self.request.pipe_axis]
         self.axes = tuple(dict.fromkeys((*pipe, *self.batch_axes, *self.request.axes)))
-        self.outline: Outline | None = None
-        if loop:
-            with traced.target.platform.entered(), under_mesh(traced.traced.mesh):
-                self.outline = cut.outline(traced, loop)
-        self._most_chunks = self.outline.most_chunks if self.outline else 1
+        with traced.target.platform.entered(), under_mesh(traced.traced.mesh):
+            outlines = {each: cut.outline(traced, each) for each in loops}
+        self.outline: Outline | None = outlines[loop] if loop else None
+        # Ranks need a segment of every loop. One rank takes any loop whole.
+        self._most_chunks = max(self.outline.most_chunks, 1) if self.outline else 1
+        self._most_in_all = max(min((x.most_chunks for x in outlines.values()), default=1), 1)
         self._pipelines = cache(self._pipelines_on)
-        self._conflict: JaxpipeError | None = None
+        self._conflicts: list[JaxpipeError | None] = []
 
-    def _with_loop(self) -> Compilation:
-        """The step after the trace pass, with micro-batches if it can have any."""
+    def _with_loop(self) -> tuple[Compilation, str]:
+        """The step after the trace pass, with a loop if it can have one, and the `obstacle`."""
         planner, fixed = self.planner, self.request.fixed
 
         def traced(count: int | None) -> Compilation:
             return planner.compile(planner.neutral(planner.smallest, count), until="trace")[0]
 
         if "microbatches" in fixed or self.own_microbatches:
-            return traced(fixed.get("microbatches"))
-        whole, errors = traced(None), []
-        lengths = {n for value in whole.program.inputs for n in value.shape[:2]}
-        for count in (prime for prime in _PRIMES if any(n % prime == 0 for n in lengths)):
+            if fixed.get("split_argnums") is not None and not fixed.get("microbatches"):
+                raise JaxpipeError("This step gets no microbatches. Leave split_argnums out.")
+            return traced(fixed.get("microbatches")), ""
+        whole, obstacle = traced(None), ""
+        # Which array has the rows isn't known yet, and so neither is a count that divides them.
+        lengths = {n for value in whole.program.inputs for n in value.shape[:2] if n > 1}
+        for count in sorted({_divisors(n)[1] for n in lengths}):
             try:
-                return traced(count)
+                return traced(count), ""
             except JaxpipeError as error:
-                errors.append(error)
-                if error.where:  # The rows interact.
+                if error.where:  # The count divides the rows, but they interact.
+                    obstacle = str(error)
                     break
-        self.why_no_pipeline = str(errors[-1]) if errors else "The batch can't be divided."
-        return whole
+        try:
+            return traced(1), obstacle
+        except JaxpipeError as error:
+            return whole, obstacle or str(error)
 
     def settings(self, devices: int, *, only_lean: bool = False) -> Iterator[Setting]:
         """With `only_lean`, just those with a mesh's smallest micro-batches."""
@@ -104,17 +110,22 @@ class Space:
     def batchings(self, devices: int) -> list[tuple[dict[str, int], int | None]]:
         """Each mesh with each number of micro-batches whose rows its axes divide.
 
-        Padding serves where the caller has left no other way.
+        A mesh that has no such number gets padded rows. Only if no mesh has a row for each device
+        may devices go without.
         """
-        pairs = [(sizes, n) for sizes in self.meshes(devices) for n in self.counts(sizes)]
-        even = [pair for pair in pairs if self.local_rows(*pair).is_integer()]
-        return even or [pair for pair in pairs if self.local_rows(*pair) > 1] or pairs
+        found, wasteful = [], []
+        for sizes in self.meshes(devices):
+            rows = {count: self.local_rows(sizes, count) for count in self.counts(sizes)}
+            even = [count for count, n in rows.items() if n.is_integer()]
+            found += [(sizes, x) for x in even or (count for count, n in rows.items() if n > 1)]
+            wasteful += [(sizes, count) for count in list(rows)[:1]]
+        return found or wasteful
 
     def meshes(self, devices: int) -> Iterator[dict[str, int]]:
         for factors in _factorizations(devices, len(self.axes)):
             sizes = dict(zip(self.axes, factors, strict=True))
             is_allowed = all(sizes[axis] in each for axis, each in self.request.sizes.items())
-            if is_allowed and sizes.get(self.request.pipe_axis, 1) <= self._most_chunks:
+            if is_allowed and sizes.get(self.request.pipe_axis, 1) <= self._most_in_all:
                 yield sizes
 
     def local_rows(self, sizes: Sizes, microbatches: int | None) -> float:
@@ -129,22 +140,27 @@ class Space:
             return [fixed.get("microbatches")]
         if isinstance(fixed.get("schedule"), Schedule):
             return [fixed["schedule"].microbatches]
-        counts = _divisors(self.rows)[1:]
-        return counts if sizes.get(self.request.pipe_axis, 1) > 1 else [None, *counts]
+        counts = [1] if self.obstacle else _divisors(self.rows)
+        # Without a loop, there would be nothing to rematerialize or to cut.
+        needs_loop = fixed.get("remat") or (fixed.get("chunks") or 1) > 1
+        is_flat = sizes.get(self.request.pipe_axis, 1) == 1
+        return [None, *counts] if is_flat and not needs_loop else counts
 
     def why_empty(self) -> JaxpipeError:
         """The error for a space without a setting."""
-        if self._conflict:
-            return self._conflict
+        if self._conflicts and all(self._conflicts):
+            return cast(JaxpipeError, self._conflicts[0])
         request, outline = self.request, self.outline
         limits = [f"{axis} may be {sorted(each)}" for axis, each in request.sizes.items()]
-        limits += [f"the model has {outline.most_chunks} segments"] if outline else []
+        if outline:
+            limits.append(f"the model has {names.count(self._most_in_all, 'segment')}")
         given = [name for name in ("schedule", "chunks", "cut") if name in request.fixed]
         limits += [f"you fixed {' and '.join(given)}"] if given else []
+        devices, reasons = names.count(request.devices, "device"), "; ".join(limits)
         return JaxpipeError(
-            f"No mesh of {request.devices} devices with the axes {self.axes} suits this step: "
-            f"{'; '.join(limits) or 'it has no pipeline'}. Fix less, or name another axis in "
-            f'in_specs, such as P("data") for the batch. {self.why_no_pipeline}'.rstrip()
+            f"No mesh of {devices} with the axes {self.axes} suits this step: "
+            f"{reasons or 'it has no pipeline'}. Fix less, or name another axis in in_specs, such "
+            f'as P("data") for the batch. {self.obstacle}'.rstrip()
         )
 
     def _choices(self, name: str, *choices: Any) -> Sequence[Any]:
@@ -154,13 +170,14 @@ class Space:
         """On one rank, chunks only say which parts of the model are rematerialized together."""
         outline, fixed = self.outline, self.request.fixed
         most = min(_MOST_CHUNKS, self._most_chunks // ranks) if has_loop else 1
+        most = max(most, 2) if "schedule" in fixed else most  # A V shape takes no other number.
         spans = (False, True) if ranks > 1 and outline and outline.has_ends else (False,)
         remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
         found: list[_Pipeline] = []
         for chunks in self._choices("chunks", *range(1, most + 1)):
-            names = schedules.contenders(ranks, chunks or 1, v_shapes=True)
-            names = names if ranks > 1 and self.trains else ["auto"]
-            for schedule in self._choices("schedule", *names):
+            named = schedules.contenders(ranks, chunks or 1, v_shapes=True)
+            named = named if ranks > 1 and self.trains else ["auto"]
+            for schedule in self._choices("schedule", *named):
                 if self._is_valid(ranks, schedule, chunks):
                     each = self._choices("span", *spans), self._choices("remat", *remats)
                     found += (_Pipeline(schedule, chunks, *x) for x in itertools.product(*each))
@@ -175,9 +192,10 @@ class Space:
         try:
             placement = self.request.options(sizes, schedule=schedule, chunks=chunks).placement
         except JaxpipeError as error:
-            self._conflict = error
+            self._conflicts.append(error)
             return False
-        return ranks == 1 or len(placement) <= self._most_chunks
+        self._conflicts.append(None)
+        return ranks == 1 or len(placement) <= self._most_in_all
 
     def _shardings(self, sizes: Sizes) -> list[tuple[Any, Any, Any]]:
         """Each `zero_axis`, `fsdp_axis` and `fsdp_gather`, from the least splitting to the most."""
@@ -192,20 +210,26 @@ class Space:
         return found
 
 
-def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes]:
-    """The number of rows, the axes that split them, and all axes that split the batch."""
+def _main_loop(loops: Sequence[Loop]) -> Loop | None:
+    """The first that takes a gradient, or else the first."""
+    return max(loops, key=lambda loop: bool(loop.trained), default=None)
+
+
+def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes, Axes]:
+    """The `rows`, `row_axes`, `batch_axes` and `state_axes` of a `Space`."""
     program = traced.program
     specs = dict(zip(program.inputs, stated_specs(traced.call, traced.options), strict=True))
     batch = batch_inputs(traced) if loop else _guessed_batch(traced)
+    others = axes_named([spec for value, spec in specs.items() if value not in batch])
     if not batch:
-        return loop.microbatches if loop else 1, (), ()
+        return loop.microbatches if loop else 1, (), (), others
     first = max(batch, key=lambda value: (bool(axes_named(specs[value])), value.size))
     dim = traced.batch.get(first, 0)
     entries = compat.spec_entries(specs[first] or PartitionSpec())
     named = axes_named([specs[value] for value in batch])
     axes = tuple(axis for axis in named if axis != traced.options.pipe_axis)
     on_rows = entry_axes(entries[dim]) if dim < len(entries) else ()
-    return first.shape[dim], tuple(axis for axis in axes if axis in on_rows), axes
+    return first.shape[dim], tuple(axis for axis in axes if axis in on_rows), axes, others
 
 
 def _guessed_batch(traced: Compilation) -> list[Value]:

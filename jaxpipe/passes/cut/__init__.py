@@ -13,6 +13,7 @@ weights may have no chunk: they will run once, outside the loop. The other ops t
 are copied into each chunk that needs them.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -69,7 +70,9 @@ def run(compilation: Compilation) -> Compilation:
 
     each = partial(cut_loop, how=options.cut, placement=options.placement)
     ops = [new for op in program.ops for new in (each(op) if isinstance(op, Loop) else [op])]
-    return compilation.with_program(without_aliases(program.with_ops(ops)))
+    numbers = itertools.count()
+    program = program.with_ops(ops).replacing(Loop, lambda op: replace(op, number=next(numbers)))
+    return compilation.with_program(without_aliases(program))
 
 
 def outline(compilation: Compilation, loop: Loop) -> Outline:
