@@ -2,13 +2,15 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import check_training, normal, train_step
+from helpers import check, check_training, normal, train_step
 from jax import lax
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 from optax.contrib import MuonDimensionNumbers, muon
 
@@ -16,6 +18,7 @@ import jaxpipe as jp
 from benchmarks.limits import executable_of
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Cond, Scan
+from jaxpipe.sharding.rules import RULES
 
 RANKS, LAYERS, WIDTH = 4, 8, 32
 X = normal(1, 8, WIDTH)
@@ -168,3 +171,20 @@ def test_muon_in_a_plain_step_with_split_matrices(cut):
     step, _ = check_training(fn, mesh, state, X, rtol=1e-4, in_specs=specs, microbatches=4)
     gathers = [x for x in step.plan(*state, X).collectives if x.kind == "all_gather"]
     assert not [x for x in gathers if "pipe" in x.axes]
+
+
+def test_a_map_with_a_primitive_that_vmap_doesnt_know():
+    twice = jax.extend.core.Primitive("twice")
+    twice.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(twice, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
+
+    def step(w, x):
+        def loss(w, x):
+            return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0] ** 2)
+
+        _, grads = jp.value_and_grad(loss, microbatches=2)(w, x)
+        return w - jax.lax.map(lambda g: twice.bind(g @ g), grads)
+
+    with mock.patch.dict(RULES):
+        jp.register_rule(twice, "ij->ij")
+        check(step, jp.make_mesh(pipe=2), normal(0, 4, 4, 4), normal(1, 4, 4))

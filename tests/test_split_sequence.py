@@ -87,6 +87,39 @@ def test_a_convolution_with_both_sides_split():
     check(with_gradients(fn), jp.make_mesh(h=2, w=2, c=2), *args, in_specs=specs)
 
 
+def kernel_gradient(x):
+    x = jnp.where(jnp.arange(16) == 15, jnp.nan, x)[None, :, None]  # No window reads that.
+    return jax.grad(lambda w: jnp.sum(conv(x, w, 2, "VALID") ** 2))(jnp.ones((3, 1, 1)))
+
+
+ODDITIES = {
+    "a pad that crops": lambda x: lax.pad(x, 5.0, [(-15, 1, 0)]),
+    "an unread NaN": kernel_gradient,
+    "an edge without a zero": lambda x: x.astype(jnp.float8_e8m0fnu)[-1].astype("float32"),
+    "a gap without a zero": lambda x: x[1:].astype(jnp.float8_e8m0fnu).astype("float32").sum(),
+}
+
+
+@pytest.mark.parametrize("name", ODDITIES)
+def test_an_odd_case(name):
+    check(ODDITIES[name], jp.make_mesh(seq=2), np.arange(1, 17, dtype="float32"), in_specs=P("seq"))
+
+
+def test_a_spanning_head_slices_a_split_vocabulary():
+    """The ranks don't divide the devices' parts, so each part gets a gap, which moves columns."""
+
+    def loss(params, x):
+        logits = jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]) @ params[2]
+        return jnp.mean(jax.nn.logsumexp(logits[:, :-1], -1) - logits[:, 16])
+
+    params, specs = (
+        [normal(0, 4, 4), normal(1, 4, 4), normal(2, 4, 18)],
+        [P(), P(), P(None, "model")],
+    )
+    mesh = jp.make_mesh(pipe=2, model=2)
+    check_gradient(loss, mesh, params, normal(3, 8, 4), in_specs=(specs, None), span=True)
+
+
 def test_two_axes_on_a_dimension_and_other_types():
     def fn(x):
         return jnp.roll(x > 0, 1), jnp.roll(x.astype("int8"), -2), jnp.roll(x.astype("bfloat16"), 3)

@@ -1,4 +1,4 @@
-"""JAX's extended dtypes, other than those of PRNG keys.
+"""Unusual dtypes, and JAX's extended ones other than those of PRNG keys.
 
 Flax's fp8 layers return their new state as the gradient of the old. Its type `fp32_max_grad` is a
 float32 whose cotangents combine by their maximum. Only differentiating can tell the two apart, so
@@ -25,3 +25,8 @@ def is_unknown(dtype: Any) -> bool:
     """Whether `dtype` is an extended type that jaxpipe knows nothing of."""
     is_known = combines_by_max(dtype) or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     return jax.dtypes.issubdtype(dtype, jax.dtypes.extended) and not is_known
+
+
+def has_zero(dtype: Any) -> bool:
+    """Only a type of pure exponents, as for the scales of MXFP8, has none."""
+    return stored_dtype(dtype) != jax.numpy.float8_e8m0fnu

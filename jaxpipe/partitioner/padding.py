@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxpipe.ir.dtypes import has_zero
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.loop import Loop, TracedLoop
 from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Iteration, While
@@ -24,6 +25,7 @@ from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction, identity_of
 from jaxpipe.ir.rewrite import Builder, prune
 from jaxpipe.ir.traits import Trait
+from jaxpipe.sharding.edges import Blockwise, Splice
 from jaxpipe.sharding.rule import Factor, Rule, Shard, Split
 from jaxpipe.sharding.rules import rule_for
 
@@ -174,7 +176,7 @@ class Padder:
         inputs = self.operands(op, rule, gaps)
         outputs = list(map(Padded.new, op.outputs, gaps[len(inputs) :]))
         if op.name in ("convert_element_type", "transpose") and inputs[0].is_zero:
-            outputs = [outputs[0]._replace(is_zero=True)]
+            outputs = [outputs[0]._replace(is_zero=has_zero(op.outputs[0].dtype))]
         if fn := _by_position(op, rule, outputs[0]):
             [result] = self.builder.call(fn, [x.value for x in inputs], op.tag)
             self.define(op.outputs[0], outputs[0]._replace(value=result), op.tag)
@@ -196,8 +198,7 @@ class Padder:
                 is_fixed = label in (None, "group") or value.is_key
                 if label not in found:
                     continue
-                counts_entries = op.name == "random_bits" and found[label].parts > 1
-                if is_fixed or counts_entries or length != found[label].length:
+                if is_fixed or _minds(op, label, found[label]) or length != found[label].length:
                     del found[label]
         return [tuple(map(found.get, labels)) for _, labels in arrays]
 
@@ -361,6 +362,14 @@ def _last(gaps: Gaps, value: Value) -> Gaps:
     return gaps[len(gaps) - value.ndim :]
 
 
+def _minds(op: Op, factor: Factor, padding: Padding) -> bool:
+    """Whether `op` goes by positions along `factor` that `padding` would change."""
+    if isinstance(op, Blockwise):
+        return isinstance(factor, tuple) and factor[0] == "block"
+    counts_entries = op.name == "random_bits" or (isinstance(op, Splice) and factor == op.dim)
+    return counts_entries and padding.parts > 1
+
+
 def _looks_up(op: Op) -> bool:
     return op.name == "gather" or op.has(Trait.SCATTERS)
 
@@ -396,6 +405,6 @@ def first_extreme(op: Op, x: Any) -> list[Any]:
     [axis], dtype = op.params["axes"], op.outputs[0].dtype
     x = lax.optimization_barrier(x)  # Computed in two kernels, it might be rounded in two ways.
     extreme = (jnp.max if op.name == "argmax" else jnp.min)(x, axis, keepdims=True)
-    positions = lax.broadcasted_iota(dtype, x.shape, axis)
+    positions = lax.broadcasted_iota(jnp.promote_types(dtype, "int32"), x.shape, axis)
     last = lax.full_like(positions, x.shape[axis] - 1)
-    return [lax.select((x == extreme) | (x != x), positions, last).min(axis)]
+    return [lax.select((x == extreme) | (x != x), positions, last).min(axis).astype(dtype)]

@@ -4,6 +4,7 @@ No sharding rule can split such a dimension, since a device needs entries of its
 each of these ops is described, and rewritten as the ops of `sharding/edges.py`.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from jaxpipe.ir.dtypes import has_zero
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Tag, Value
 from jaxpipe.ir.reductions import identity_of
@@ -61,9 +63,17 @@ class Cut:
         short = sum(span for array, span in self.spans.items() if array not in long)
         lengths = [_arrays(self.op)[array].shape[self.dim] for array in long]
         needs_none = self.is_regular and min(lengths) % parts == 0
+        # A short result is summed over the devices, of which all but one give zeros.
+        is_summed = any(array >= len(self.op.inputs) and array not in long for array in self.spans)
+        if is_summed and (self._fills or not has_zero(x.dtype)):
+            return []
         if needs_none or short > reach or min(lengths) < parts or (short and self.stride > 1):
             return []
         return [Place(array, self.dim) for array in long]
+
+    @property
+    def _fills(self) -> bool:
+        return self.op.name == "pad" and max(self.op.params["padding_config"][self.dim]) > 0
 
 
 @dataclass(frozen=True)
@@ -248,7 +258,10 @@ class Rewriter:
         first, last = -(low // holes), max((end - 1) // holes, -(low // holes))
         fill, length = self._fill(_POOLS.get(self.op.name, "sum")), last - first + 1
         step = count * window.step // holes
-        inputs[0] = self._overlapping(inputs, window.image, fill, parts, first, step, length)
+        # The windows of a gap must not meet a NaN that no real window reads.
+        windows = _arrays(self.op)[array].shape[dim]
+        read = ((windows - 1) * window.step + window.extent - low - 1) // holes + 1
+        inputs[0] = self._overlapping(inputs, window.image, fill, parts, first, step, length, read)
         follows_result = array == len(inputs)
         operands = (window.image.dim, None if follows_result else dim)[: len(inputs)]
         blocks = Blocks(parts, operands, dim if follows_result else None, length)
@@ -280,9 +293,13 @@ class Rewriter:
         first: int,
         step: int,
         length: int,
+        stop: int = sys.maxsize,
     ) -> Value:
-        """`parts` blocks of `length` entries of an operand, `step` apart from `first` on."""
-        end = self.op.inputs[place.array].shape[place.dim]
+        """`parts` blocks of `length` entries of an operand, `step` apart from `first` on.
+
+        From `stop` on they have the `fill`, as they do past the operand's end.
+        """
+        end = min(self.op.inputs[place.array].shape[place.dim], stop)
         runs = [
             run for i in range(parts) for run in _clipped(first + i * step, length, i * length, end)
         ]

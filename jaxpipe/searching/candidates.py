@@ -130,7 +130,7 @@ def described(candidate: Candidate) -> str:
     """Such as "pipe=4 data=2, 8 micro-batches, zb_v, 2 chunks, span, ZeRO"."""
     options, plan = candidate.options, candidate.plan
     parts = [" ".join(f"{axis}={n}" for axis, n in candidate.sizes.items())]
-    if loop := max(plan.loops, key=lambda each: each.duration, default=None):
+    if loop := max(plan.loops, key=lambda each: max(each.peak_activations), default=None):
         parts.append(count(loop.microbatches, "micro-batch", "micro-batches"))
         if loop.schedule:
             parts.append(loop.schedule)

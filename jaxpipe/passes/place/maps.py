@@ -5,6 +5,7 @@ update every layer. Here one step takes a layer from each rank's part at once. T
 that step as any batched op, and each still holds one layer's temporaries at a time.
 """
 
+import contextlib
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -38,7 +39,8 @@ def _shared(
 ) -> Sequence[Value] | None:
     is_map = isinstance(op, Scan) and not op.carries and op.stacked_inputs and op.length in lengths
     if is_map and all(map(_can_be_batched, op.body.walk())):
-        return builder.call(partial(_in_turns, op, ranks), op.inputs, op.tag)
+        with contextlib.suppress(NotImplementedError):  # A primitive may lack a batching rule.
+            return builder.call(partial(_in_turns, op, ranks), op.inputs, op.tag)
     if isinstance(op, Cond):
         rule = partial(_shared, lengths, ranks)
         return builder.add(op.with_bodies(*(rewrite(body, rule) for body in op.bodies)))
