@@ -56,7 +56,8 @@ def distribute(x, layout, sizes, rng):
 def assemble(parts, layout, sizes):
     """The whole array, once for each set of devices that should hold a copy of it."""
     ndim = len(layout.dims)
-    shape = layout.global_shape(parts.shape[1 : 1 + ndim], sizes) + parts.shape[1 + ndim :]
+    each = zip(parts.shape[1 : 1 + ndim], layout.dims, strict=True)
+    shape = *(n * math.prod(sizes[a] for a in axes) for n, axes in each), *parts.shape[1 + ndim :]
     copying = [axis for axis in sizes if axis not in layout.sharded + layout.partial]
     counts = [math.prod(sizes[axis] for axis in axes) for axes in (layout.partial, copying)]
     whole = np.zeros((*counts, *shape), parts.dtype)

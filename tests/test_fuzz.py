@@ -43,6 +43,7 @@ def fuzz(*args, **environment):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_few_seeds_agree_with_plain_jax(tmp_path):
     done = fuzz("--seeds", "0:5", "--json", tmp_path / "seeds.json")
     assert done.returncode == 0, done.stdout + done.stderr

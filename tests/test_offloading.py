@@ -247,4 +247,4 @@ def test_a_device_put_of_nothing_is_imported():
         put.primitive.bind(**dict.fromkeys(put.params, ()))
         return 2 * x
 
-    check(fn, jp.make_mesh(data=2), np.ones(2, "float32"))
+    check(fn, jp.make_mesh(data=2), np.ones(2, "float32"), in_specs=jax.P("data"))

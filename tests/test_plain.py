@@ -564,6 +564,7 @@ def test_a_pull_back_and_a_gradient_for_each_row():
     check(step, jp.make_mesh(pipe=2), mlp([8] * 3), regression(8), microbatches=2)
 
 
+@pytest.mark.slow
 def test_a_late_residual_for_the_first_chunk_beside_a_spanning_head():
     def step(params, batch):
         def loss_fn(params):
@@ -630,6 +631,7 @@ def test_a_print_fires_once_with_the_whole_batch(microbatches):
     np.testing.assert_allclose(means[::2], means[1::2], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_temporary_memory_doesnt_grow_with_the_micro_batches():
     def memory(count):
         params = stacked(transformer(4, width=32, tied=True))

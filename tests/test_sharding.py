@@ -429,6 +429,7 @@ def test_each_likely_mistake_gets_one_warning():
         assert any(eqn.primitive is primitive for eqn, _ in emitted(step, *args))
 
 
+@pytest.mark.slow
 def test_a_gradient_has_its_weights_layout_when_the_stream_is_split_by_width():
     specs = jp.rules({"(q|k|v|up|embed|head)$": P(None, "model"), "(out|down)$": P("model")})
     params, fn = transformer(2, width=12, vocabulary=20), train_step(lm_loss, SGD, 2)

@@ -54,6 +54,7 @@ def test_every_schedule(schedule):
     assert ends == [("embed",), ("embed" if tied else "head",)]
 
 
+@pytest.mark.slow
 def test_a_users_schedule_keeps_its_form():
     first = [("F", 0, 1), ("F", 0, 0), ("F", 2, 1), ("B", 2, 1), ("F", 2, 0), ("B", 2, 0)]
     second = [("F", 1, 1), ("F", 1, 0), ("B", 1, 1), ("B", 1, 0)]
@@ -93,6 +94,7 @@ def test_fsdp(spec):
     check_gradient(lm_loss, jp.make_mesh(pipe=2, data=2), *args, in_specs=specs, span=True)
 
 
+@pytest.mark.slow
 def test_like_chunks_share_one_routine_and_a_tied_table_one_accumulator():
     params = transformer(4, vocabulary=64, tied=True) | {"norm": 1 + normal(0, 8)}
     args = params, tokens(4, vocabulary=64)
@@ -198,6 +200,7 @@ def test_argmax_finds_the_first_nan():
     check(fn, jp.make_mesh(pipe=3), small(), tokens(4, vocabulary=V), span=True)
 
 
+@pytest.mark.slow
 def test_values_that_skip_chunks_on_their_way_to_and_from_the_ends():
     def loss(params, tokens, key):
         x = first = params["embed"][tokens[:, :-1]]
@@ -222,6 +225,7 @@ def test_a_model_without_lookups_and_with_no_segment_to_spare():
     assert spanning(step.plan(*args)) == {3: ("1/b", "1/w")}
 
 
+@pytest.mark.slow
 def test_an_explicit_cut_keeps_its_meaning():
     args, mesh, loss = (small(4), tokens(4)), jp.make_mesh(pipe=2), with_head(SPLIT["one-hot"])
 
@@ -233,6 +237,7 @@ def test_an_explicit_cut_keeps_its_meaning():
     assert ranks(cut={"embed|layers/2": 0, "layers/3": 1}) == [0, 0, 0, 0, 1, None]
 
 
+@pytest.mark.slow
 def test_evaluation_leaves_trained_weights_where_they_are():
     mesh, params = jp.make_mesh(pipe=2), transformer(2, width=32, vocabulary=256)
     batch, optimizer = tokens(4, vocabulary=256), optax.sgd(0.1)

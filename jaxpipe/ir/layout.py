@@ -67,9 +67,6 @@ class Layout:
             return shape
         return tuple(n // ways(axes, sizes) for n, axes in zip(shape, self.dims, strict=True))
 
-    def global_shape(self, shape: tuple[int, ...], sizes: Sizes) -> tuple[int, ...]:
-        return tuple(n * ways(axes, sizes) for n, axes in zip(shape, self.dims, strict=True))
-
     def with_partial(self, axes: Iterable[str], combine: str = "sum") -> Layout:
         axes = tuple(sorted(axes))
         return replace(self, partial=axes, combine=combine if axes else "sum")

@@ -11,6 +11,7 @@ from jaxpipe.frontend.meshes import specs_in_types, under_mesh
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.requests import divided, requested_of_inputs, requested_of_outputs
 from jaxpipe.frontend.tracing import Call, Traced, trace_step
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import gc_paused
 from jaxpipe.ir.verify import BrokenProgram, verify
 from jaxpipe.passes import (
@@ -29,6 +30,7 @@ from jaxpipe.passes import (
     trace,
 )
 from jaxpipe.passes.compilation import Compilation, Fact
+from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.facts import check_facts
 from jaxpipe.passes.room import fastest_that_fits, most_room
 from jaxpipe.trees import argnums
@@ -84,6 +86,12 @@ def compile_step(
             return fastest_that_fits(
                 start.room, lambda room: run_passes(replace(start, room=room), passes)
             )
+
+
+def outline_of(compilation: Compilation, loop: Loop) -> Outline:
+    """The segments of a `loop` of a step that is compiled as far as the trace pass."""
+    with compilation.target.platform.entered(), under_mesh(compilation.traced.mesh):
+        return cut.outline(compilation, loop)
 
 
 def _start(

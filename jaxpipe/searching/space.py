@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec
 
 from jaxpipe import schedules
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.frontend.meshes import under_mesh
 from jaxpipe.frontend.options import Remat, Span
 from jaxpipe.frontend.requests import stated_specs
 from jaxpipe.frontend.specs import axes_named
@@ -18,9 +17,8 @@ from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Value
-from jaxpipe.passes import cut
+from jaxpipe.passes import outline_of
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.rough import batch_inputs
 from jaxpipe.report import names
 from jaxpipe.schedules import Schedule
@@ -63,9 +61,8 @@ class Space:
         self.rows, self.row_axes, self.batch_axes, self.state_axes = _batch(traced, loop)
         pipe = [axis for axis in self.request.axes if axis == self.request.pipe_axis]
         self.axes = tuple(dict.fromkeys((*pipe, *self.batch_axes, *self.request.axes)))
-        with traced.target.platform.entered(), under_mesh(traced.traced.mesh):
-            outlines = {each: cut.outline(traced, each) for each in loops}
-        self.outline: Outline | None = outlines[loop] if loop else None
+        outlines = {each: outline_of(traced, each) for each in loops}
+        self.outline = outlines[loop] if loop else None
         # Ranks need a segment of every loop. One rank takes any loop whole.
         self._most_chunks = max(self.outline.most_chunks, 1) if self.outline else 1
         self._most_in_all = max(min((x.most_chunks for x in outlines.values()), default=1), 1)
