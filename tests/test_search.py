@@ -46,6 +46,12 @@ FAST = jp.Hardware("fast", "gpu", 1e12, 1e12, 1e12, 1e12, 1e12)
 SLOW_LINKS = dataclasses.replace(FAST, link_bandwidth=1e8, network_bandwidth=1e8)
 
 
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """Only the counted work then ends a search, however slow the machine is."""
+    monkeypatch.setattr(budget.Budget, "elapsed", 0.0)
+
+
 def plain(loss_fn):
     def step(params, state, batch):
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)

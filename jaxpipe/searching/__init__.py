@@ -4,7 +4,7 @@
 compilations give the step's `profile`, from which `estimates` gives every setting's time and memory
 in closed form, with bounds. `explorer` plans the settings in the order of their promise, and
 `corrections` learns from each plan how the estimates err. Only plans are returned, as `candidates`.
-If none fits, `shortage` explains why.
+If none fits, `shortage` explains why. `budget` says when to stop.
 """
 
 import warnings

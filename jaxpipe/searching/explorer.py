@@ -21,7 +21,7 @@ _WORTH_A_SECOND = 5e-5
 """A setting is planned if it is expected to save this share of the step for each second of work."""
 
 _UNLIKELY = math.log(0.02)
-"""It is not, if its chance to fit is below this."""
+"""A setting whose chance to fit is below this is planned only if there is time for all."""
 
 _LARGEST_POOL, _PER_SIZE, _PER_MESH = 5000, 200, 20
 """Of more settings than the first, only the fastest of each size in memory, and of each mesh, are
@@ -46,7 +46,7 @@ _SETUP = 12
 """Any plan takes as long as this many more chunks would add to it."""
 
 _PER_ESTIMATE = 1.5e-5
-"""Seconds of work."""
+"""The seconds of work in listing and estimating one setting."""
 
 
 class Explorer:
@@ -59,11 +59,8 @@ class Explorer:
 
     def __init__(self, estimator: Estimator, settings: Sequence[Setting]) -> None:
         self.estimator, space = estimator, estimator.space
-        self._planner, self._request, self._budget = (
-            space.planner,
-            space.request,
-            space.planner.budget,
-        )
+        self._planner, self._request = space.planner, space.request
+        self._budget = space.planner.budget
         figures = np.array(list(map(estimator.estimate, settings))) + _TINY
         self._budget.spent += _PER_ESTIMATE * len(settings)
         self._bounds = figures[:, 2:]
@@ -132,10 +129,8 @@ class Explorer:
         errors, deviations = self._time_errors.predict()
         expected = self._seconds + errors
         # If there is time for all, no estimate has to be trusted.
-        has_all = len(self._settings) == len(self._bounds)
-        all_left = is_open & bool(
-            self.planned and has_all and costs[is_open].sum() <= self._budget.left
-        )
+        knows_all = bool(self.planned) and len(self._settings) == len(self._bounds)
+        all_left = is_open & (knows_all and costs[is_open].sum() <= self._budget.left)
         if not fitting:
             # With each plan that is too large, speed counts for less.
             scores = chances - _HASTE ** (1 - len(self.planned)) * expected
