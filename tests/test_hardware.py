@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxpipe as jp
 from jaxpipe.target.hardware import hardware_of
+from jaxpipe.target.measure import cache_figures
 
 ONE = AbstractMesh((1,), ("data",))
 X = jax.ShapeDtypeStruct((64, 64), jnp.float32)
@@ -93,6 +94,8 @@ def test_an_unknown_name_is_refused(given, message):
         ("overlap", -0.1),
         ("float8_speed", 0),
         ("kernel_latency", 6),
+        ("cache", 32),
+        ("cache_bandwidth", 0),
         ("platform", "npu"),
         ("name", None),
     ],
@@ -107,6 +110,21 @@ def test_other_refusals():
         jp.Hardware.named("h100", memmory=1e9)
     with pytest.raises(jp.JaxpipeError, match="real devices"):
         jp.Hardware.measure(ONE)
+
+
+@pytest.mark.parametrize("cache", [3e6, 30e6])
+def test_a_cache_is_found_from_passes_over_arrays(cache):
+    def bandwidth(size):
+        held = min(size, cache)
+        return size / (held / 100e9 + (size - held) / 10e9)
+
+    found = cache_figures({size: bandwidth(size) for size in (1e6, 4e6, 16e6, 64e6, 1e12)})
+    wanted = {"memory_bandwidth": 10e9, "cache": cache, "cache_bandwidth": 100e9}
+    assert found == pytest.approx(wanted, rel=0.01)
+
+
+def test_no_cache_is_found_where_the_largest_array_is_the_fastest():
+    assert cache_figures({1e6: 9e9, 1e9: 10e9}) == {"memory_bandwidth": 10e9}
 
 
 @pytest.mark.slow

@@ -75,6 +75,49 @@ def test_elementwise_ops_share_one_pass_over_memory():
     assert plan.seconds == near(3 * 2 * N**2 / MEMORY + 1e-4)
 
 
+def cpu_with(cache, **changes):
+    return dataclasses.replace(
+        ROUND, platform="cpu", cache=cache, cache_bandwidth=10 * MEMORY, **changes
+    )
+
+
+@pytest.mark.parametrize(("arrays_held", "in_cache"), [(0.5, 0), (1.5, 2), (2.5, 5)])
+def test_a_cache_serves_the_temporaries_that_it_still_holds(arrays_held, in_cache):
+    def fn(x):
+        first = lax.optimization_barrier(x + 1)
+        return first * lax.optimization_barrier(first + 1)
+
+    # Seven passes: `x` is read, `first` written and read twice, the second written and read, and
+    # the result written. A write hits if the array fits, and a read if all of its last kernel does.
+    size = 2 * N**2
+    plan = plan_of(fn, array(N, N), hardware=cpu_with(arrays_held * size))
+    assert plan.seconds == near((7 - in_cache + in_cache / 10) * size / MEMORY)
+
+
+def test_a_cpus_product_waits_for_its_weights():
+    hardware = cpu_with(1e9, flops=10 * MEMORY)
+    plan = plan_of(jnp.matmul, array(8, N), array(N, N), hardware=hardware)
+    assert plan.seconds == near(2 * 8 * N**2 / hardware.flops + 2 * N**2 / MEMORY)
+
+
+@pytest.mark.parametrize(("cache", "bandwidth"), [(1e9, 10 * MEMORY), (1e6, MEMORY)])
+def test_a_small_scan_stays_in_the_cache(cache, bandwidth):
+    def fn(x):
+        return lax.scan(lambda x, _: (x + 1, None), x, length=100)[0]
+
+    plan = plan_of(fn, array(N, N), hardware=cpu_with(cache))
+    assert plan.seconds == near(100 * 2 * 2 * N**2 / bandwidth)
+
+
+def test_scanned_layers_come_from_memory_though_each_fits_the_cache():
+    def fn(layers, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, layers)[0]
+
+    hardware = dataclasses.replace(cpu_with(10 * N**2), cache_bandwidth=1e24, flops=1e24)
+    plan = plan_of(fn, array(100, N, N), array(1, N), hardware=hardware)
+    assert plan.seconds == near(100 * 2 * N**2 / MEMORY)
+
+
 def test_a_lookup_reads_only_its_rows():
     plan = plan_of(lambda table, i: table[i], array(10**6, N), array(N, dtype=jnp.int32))
     assert plan.seconds == near(2 * 2 * N**2 / MEMORY)

@@ -62,6 +62,8 @@ class Hardware:
       network_latency: Likewise between nodes.
       host_memory: The chip's share of its host's memory, for what a step offloads.
       host_bandwidth: The bytes in a second that a copy to or from host memory reaches.
+      cache: The bytes that a CPU's cache holds for a device, or 0 to leave caches out.
+      cache_bandwidth: The bytes in a second that a kernel reaches there.
     """
 
     name: str
@@ -88,6 +90,8 @@ class Hardware:
     network_latency: float = 0.0
     host_memory: float = 250e9
     host_bandwidth: float = 25e9
+    cache: float = 0.0
+    cache_bandwidth: float = 1e11
 
     def __post_init__(self) -> None:
         for name, figure in vars(self).items():
@@ -180,6 +184,8 @@ def _complaint(name: str, figure: Any) -> str:
         holds, wanted = number > 0, "a positive factor"
     elif name.endswith("latency"):
         holds, wanted = 0 <= number < 1, "seconds, from 0 to below 1, such as 5e-6"
+    elif name == "cache":
+        holds, wanted = number == 0 or number >= 1e3, "bytes, such as 32e6 for 32 MB, or 0"
     elif name.endswith("memory"):
         holds, wanted = number >= 1e3, "bytes, such as 80e9 for 80 GB"
     else:

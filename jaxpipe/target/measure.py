@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,33 +25,55 @@ _LEAST_SECONDS = 0.03
 
 _SAMPLES = 7
 _CHAIN = 8
-"""The ops in a row, in the programs that time elementwise ops and the start of a kernel."""
+"""The ops in the programs that time elementwise ops and the start of a kernel."""
+
+_BEYOND_CACHES = 2**26
+"""The entries of an array that is too large for any cache to help much."""
 
 
 def measure_figures(mesh: Mesh, torus_dims: int) -> dict[str, Any]:
     """Those attributes of a `Hardware` that the devices of `mesh` can show."""
     nodes = _by_node(mesh)
     is_cpu = nodes.flat[0].platform == "cpu"
-    side, entries = (512, 2**21) if is_cpu else (4096, 2**26)
+    side, entries = (512, 2**19) if is_cpu else (4096, 2**24)
     with jax.set_mesh(None):
         clock = _Clock(Mesh(nodes, ("node", "near")))
         flops, wide = (2 * side**3 / clock.product(side, t) for t in (jnp.bfloat16, jnp.float32))
+        operations = _CHAIN * (TRANSCENDENTAL + 2) * side**2
         figures = {
             "flops": flops,
             "float32_speed": wide / flops,
             "memory": _memory(mesh),
-            "memory_bandwidth": 8 * entries / clock.each(lambda x: 0.5 * x + 1, (entries,)),
-            "vector_flops": _CHAIN * TRANSCENDENTAL * side**2 / clock.each(_tanhs, (side, side)),
+            "vector_flops": operations / clock.each(_tanhs, (side, side)),
             "kernel_latency": clock.each(_tiny_kernels, (8,)) / _CHAIN,
         }
+        if is_cpu:  # A process's devices share its cache.
+            largest = _BEYOND_CACHES // int(_largest(len(mesh.local_devices), mesh))
+            sizes = [largest // 4**n for n in range(5)]
+            figures |= cache_figures({4 * n: clock.bandwidth(n) for n in sizes})
+        else:
+            figures["memory_bandwidth"] = clock.bandwidth(_BEYOND_CACHES)
         across, near = nodes.shape
         if near > 1:
-            figures["link_latency"], rate = clock.link("near", entries // 4)
+            figures["link_latency"], rate = clock.link("near", entries)
             figures["link_bandwidth"] = rate / links_used(near, torus_dims, pairwise=False)
         if across > 1:
-            latency, rate = clock.link("node", entries // 4)
+            latency, rate = clock.link("node", entries)
             figures |= {"network_latency": latency, "network_bandwidth": rate}
     return figures | ({"node_size": near} if across > 1 or is_cpu else {})
+
+
+def cache_figures(bandwidths: Mapping[int, float]) -> dict[str, float]:
+    """The memory and the cache that explain the `bandwidths` of passes over arrays of each size.
+
+    The largest array comes from memory, and the fastest from the cache. The time of any other says
+    how much of it the cache held.
+    """
+    slow, fast = bandwidths[max(bandwidths)], max(bandwidths.values())
+    if fast == slow:
+        return {"memory_bandwidth": slow}
+    held = max(size * (1 - slow / rate) / (1 - slow / fast) for size, rate in bandwidths.items())
+    return {"memory_bandwidth": slow, "cache": held, "cache_bandwidth": fast}
 
 
 def _by_node(mesh: Mesh) -> np.ndarray:
@@ -80,9 +102,8 @@ def _largest(number: float, mesh: Mesh) -> float:
 
 
 def _tanhs(x: jax.Array) -> jax.Array:
-    for _ in range(_CHAIN):
-        x = jnp.tanh(x)
-    return x
+    """None waits for another, which would time their latency."""
+    return sum((jnp.tanh(x + n) for n in range(1, _CHAIN)), jnp.tanh(x))
 
 
 def _tiny_kernels(x: jax.Array) -> jax.Array:
@@ -100,6 +121,10 @@ class _Clock:
     def product(self, side: int, dtype: Any) -> float:
         """Random entries, since a chip draws less power on zeros, and runs faster."""
         return self.each(lambda x, w: x @ w, (side, side), dtype, operands=2)
+
+    def bandwidth(self, entries: int) -> float:
+        """The bytes that are read and written in a second, in passes over one array."""
+        return 8 * entries / self.each(lambda x: 0.5 * x + 1, (entries,))
 
     def link(self, axis: str, entries: int) -> tuple[float, float]:
         """The latency of a round of an all-reduce over `axis`, and the bytes sent in a second."""

@@ -1,11 +1,12 @@
 """How long one device takes over a program: the model of time behind every choice and every plan.
 
 A kernel takes as long as its arithmetic or its traffic to memory, whichever is longer, and a
-latency. A collective, or a copy to or from host memory, can hide in part behind kernels that don't
-depend on it.
+latency. On a CPU, a cache may serve some of that traffic. A collective, or a copy to or from host
+memory, can hide in part behind kernels that don't depend on it.
 """
 
 import heapq
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,9 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.memories import HostCopy
 from jaxpipe.ir.ops import Collective, Cond, Constant, Scan
 from jaxpipe.ir.program import Op, Program
+from jaxpipe.ir.traits import Trait
 from jaxpipe.target.buffers import one_step
+from jaxpipe.target.cache import hits
 from jaxpipe.target.hardware import Hardware
 from jaxpipe.target.kernels import Fusion, Kernel, is_alias
 from jaxpipe.target.links import SENT, Links
@@ -77,17 +80,18 @@ class Timer:
     def seconds(self, program: Program) -> float:
         return total(self.charges(program))
 
-    def charges(self, program: Program) -> list[Charge]:
-        return [charge for each in self.by_op(program).values() for charge in each]
+    def charges(self, program: Program, repeats: bool = False) -> list[Charge]:
+        return [charge for each in self.by_op(program, repeats).values() for charge in each]
 
-    def by_op(self, program: Program) -> dict[Op, list[Charge]]:
+    def by_op(self, program: Program, repeats: bool = False) -> dict[Op, list[Charge]]:
         """The charges of one run of `program`, under those of its own ops that they belong to.
 
         A `cond` counts its slowest branch, and a `while` one step. Micro-batch loops are left out,
-        since their time depends on a schedule.
+        since their time depends on a schedule. A program `repeats` if it is a step of a small scan.
         """
-        kernels = Fusion(program, self.platform).kernels
-        found = [self._charges(kernel) for kernel in kernels]
+        kernels, cache = Fusion(program, self.platform).kernels, self.hardware.cache
+        cached = hits(program, kernels, cache, repeats) if cache else itertools.repeat(0)
+        found = list(map(self._charges, kernels, cached))
         sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
         if sending and (overlap := self.hardware.overlap):
             for i, wait in _waits(kernels, list(map(total, found)), sending).items():
@@ -97,7 +101,7 @@ class Timer:
                 ]
         return {kernel.main: each for kernel, each in zip(kernels, found, strict=True) if each}
 
-    def _charges(self, kernel: Kernel) -> list[Charge]:
+    def _charges(self, kernel: Kernel, cached: int) -> list[Charge]:
         op = kernel.main
         recomputed = op.tag.rematerialized
         if isinstance(op, Constant | Loop) or is_alias(op):
@@ -116,13 +120,18 @@ class Timer:
             ]
         stated = work_of(op).nbytes if len(kernel.ops) == 1 else None
         arithmetic = sum(map(self._arithmetic, kernel.ops))
-        seconds = max(arithmetic, self.memory_seconds(stated or kernel.nbytes))
+        memory = self.memory_seconds(max((stated or kernel.nbytes) - cached, 0))
+        if self.hardware.cache and op.has(Trait.PRODUCT):
+            arithmetic += memory  # It copies its operands into the cache before it multiplies.
+        seconds = max(arithmetic, memory + cached / self.hardware.cache_bandwidth)
         return [Charge(op, seconds + self.hardware.kernel_latency, (), recomputed)]
 
     def _inside(self, op: Op) -> list[Charge]:
         """The charges of one trip through the bodies of `op`."""
         if isinstance(op, Scan):
-            return op.body.once((self, op.consts, op.carries), lambda: self.charges(one_step(op)))
+            repeats = sum(x.nbytes for x in (*op.inputs, *op.outputs)) < self.hardware.cache
+            key = self, op.consts, op.carries, repeats
+            return op.body.once(key, lambda: self.charges(one_step(op), repeats))
         each = map(self.charges, op.bodies)
         return max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
 
