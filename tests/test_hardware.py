@@ -35,6 +35,8 @@ def test_unknown_hardware_gives_none():
         ("NVIDIA A100-SXM4-40GB", "a100", 40e9),
         ("NVIDIA H100 80GB HBM3", "h100", 80e9),
         ("NVIDIA H200", "h200", 141e9),
+        ("NVIDIA GH200 480GB", "h100", 96e9),
+        ("NVIDIA GH200 144G HBM3e", "h200", 141e9),
         ("TPU v5", "v5p", 96e9),
         ("TPU v5 lite", "v5e", 16e9),
         ("TPU v6 lite", "v6e", 32e9),
@@ -108,6 +110,8 @@ def test_a_figure_that_makes_no_sense_is_refused(name, figure):
 def test_other_refusals():
     with pytest.raises(jp.JaxpipeError, match="Did you mean 'memory'"):
         jp.Hardware.named("h100", memmory=1e9)
+    with pytest.raises(jp.JaxpipeError, match="cache_bandwidth"):
+        jp.Hardware.named("h100", cache=50e6)
     with pytest.raises(jp.JaxpipeError, match="real devices"):
         jp.Hardware.measure(ONE)
 
@@ -123,8 +127,8 @@ def test_a_cache_is_found_from_passes_over_arrays(cache):
     assert found == pytest.approx(wanted, rel=0.01)
 
 
-def test_no_cache_is_found_where_the_largest_array_is_the_fastest():
-    assert cache_figures({1e6: 9e9, 1e9: 10e9}) == {"memory_bandwidth": 10e9}
+def test_noise_is_not_taken_for_a_cache():
+    assert cache_figures({1e6: 9e9, 64e6: 10.5e9, 1e9: 10e9}) == {"memory_bandwidth": 10e9}
 
 
 @pytest.mark.slow

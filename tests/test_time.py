@@ -100,6 +100,20 @@ def test_a_cpus_product_waits_for_its_weights():
     assert plan.seconds == near(2 * 8 * N**2 / hardware.flops + 2 * N**2 / MEMORY)
 
 
+def test_a_result_goes_to_memory_in_any_shape():
+    plan = plan_of(lambda x: (x + 1).reshape(-1), array(N, N), hardware=cpu_with(1e9))
+    assert plan.seconds == near(2 * 2 * N**2 / MEMORY)
+
+
+def test_each_microbatch_passes_over_a_weight_and_twice_over_its_gradient():
+    def seconds(microbatches):
+        fn = jp.value_and_grad(lambda w, x: (x @ w).sum(), microbatches=microbatches)
+        hardware = dataclasses.replace(cpu_with(1e9), cache_bandwidth=1e24, flops=1e24)
+        return plan_of(fn, array(N, N, dtype="float32"), array(4, N), hardware=hardware).seconds
+
+    assert seconds(4) - seconds(2) == near(2 * 3 * 4 * N**2 / MEMORY)
+
+
 @pytest.mark.parametrize(("cache", "bandwidth"), [(1e9, 10 * MEMORY), (1e6, MEMORY)])
 def test_a_small_scan_stays_in_the_cache(cache, bandwidth):
     def fn(x):
@@ -109,11 +123,11 @@ def test_a_small_scan_stays_in_the_cache(cache, bandwidth):
     assert plan.seconds == near(100 * 2 * 2 * N**2 / bandwidth)
 
 
-def test_scanned_layers_come_from_memory_though_each_fits_the_cache():
+def test_scanned_layers_come_from_memory_however_large_the_cache():
     def fn(layers, x):
         return lax.scan(lambda x, w: (x @ w, None), x, layers)[0]
 
-    hardware = dataclasses.replace(cpu_with(10 * N**2), cache_bandwidth=1e24, flops=1e24)
+    hardware = dataclasses.replace(cpu_with(1e12), cache_bandwidth=1e24, flops=1e24)
     plan = plan_of(fn, array(100, N, N), array(1, N), hardware=hardware)
     assert plan.seconds == near(100 * 2 * N**2 / MEMORY)
 

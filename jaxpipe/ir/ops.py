@@ -78,7 +78,7 @@ class Constraint(Op):
 
 
 class Mark(Op):
-    """A call of `boundary`. It has no operands or results, only a place in the order of the ops."""
+    """A call of `boundary`. As imported it has no operands or results, only its position."""
 
     @property
     def starts_backward(self) -> bool:
@@ -238,6 +238,11 @@ class Collective(Op):
     """An op over the mesh axes `axes`: one of JAX's collectives, `axis_index`, or a reshard."""
 
     axes: Axes
+
+    @property
+    def payload(self) -> Sequence[Value]:
+        """The operands that travel. A ragged exchange's others say where, and receive."""
+        return self.inputs[:1] if self.name == "ragged_all_to_all" else self.inputs
 
     def devices(self, sizes: Sizes) -> int:
         """How many devices take part in one run."""

@@ -97,6 +97,10 @@ class Hardware:
         for name, figure in vars(self).items():
             if wanted := _complaint(name, figure):
                 raise JaxpipeError(f"The hardware's {name} is {figure!r}. Give {wanted}.")
+        if self.cache and self.cache_bandwidth < self.memory_bandwidth * self.sustained_memory:
+            raise JaxpipeError(
+                "The hardware's cache is slower than its memory. Give its cache_bandwidth too."
+            )
 
     @staticmethod
     def named(name: str, **changes: Any) -> "Hardware":
@@ -263,7 +267,7 @@ _SOME_CPU = Hardware("cpu", "cpu", 1e11, 1e10, 1e10, 5e8, 5e8, vector_flops=2e10
 _DEVICE_KINDS = {
     r"\bA100\b": "a100",
     r"\bH100\b": "h100",
-    r"\bG?H200\b": "h200",
+    r"\bH200\b": "h200",
     r"\bG?B200\b": "b200",
     r"TPU v4$": "v4",
     r"TPU v5 ?(lite|e)": "v5e",
@@ -274,6 +278,8 @@ _DEVICE_KINDS = {
 
 def hardware_of(device_kind: str) -> Hardware | None:
     """The named hardware that JAX calls `device_kind`, such as "NVIDIA A100-SXM4-40GB"."""
+    if "GH200" in device_kind:  # The gigabytes in its name are the host's.
+        return _NAMED["h200"] if "144G" in device_kind else Hardware.named("h100", memory=96e9)
     for pattern, name in _DEVICE_KINDS.items():
         if re.search(pattern, device_kind):
             stated = re.search(r"(\d+)GB", device_kind)

@@ -24,11 +24,14 @@ _LEAST_SECONDS = 0.03
 """A program is repeated until it takes this long, so that launching it doesn't count."""
 
 _SAMPLES = 7
-_CHAIN = 8
+_OPS = 8
 """The ops in the programs that time elementwise ops and the start of a kernel."""
 
 _BEYOND_CACHES = 2**26
 """The entries of an array that is too large for any cache to help much."""
+
+_LEAST_GAIN = 1.2
+"""A pass that is less than this much faster than memory shows noise, not a cache."""
 
 
 def measure_figures(mesh: Mesh, torus_dims: int) -> dict[str, Any]:
@@ -39,13 +42,13 @@ def measure_figures(mesh: Mesh, torus_dims: int) -> dict[str, Any]:
     with jax.set_mesh(None):
         clock = _Clock(Mesh(nodes, ("node", "near")))
         flops, wide = (2 * side**3 / clock.product(side, t) for t in (jnp.bfloat16, jnp.float32))
-        operations = _CHAIN * (TRANSCENDENTAL + 2) * side**2
+        operations = _OPS * (TRANSCENDENTAL + 2) * side**2
         figures = {
             "flops": flops,
             "float32_speed": wide / flops,
             "memory": _memory(mesh),
             "vector_flops": operations / clock.each(_tanhs, (side, side)),
-            "kernel_latency": clock.each(_tiny_kernels, (8,)) / _CHAIN,
+            "kernel_latency": clock.each(_tiny_kernels, (8,)) / _OPS,
         }
         if is_cpu:  # A process's devices share its cache.
             largest = _BEYOND_CACHES // int(_largest(len(mesh.local_devices), mesh))
@@ -70,7 +73,7 @@ def cache_figures(bandwidths: Mapping[int, float]) -> dict[str, float]:
     how much of it the cache held.
     """
     slow, fast = bandwidths[max(bandwidths)], max(bandwidths.values())
-    if fast == slow:
+    if fast < _LEAST_GAIN * slow:
         return {"memory_bandwidth": slow}
     held = max(size * (1 - slow / rate) / (1 - slow / fast) for size, rate in bandwidths.items())
     return {"memory_bandwidth": slow, "cache": held, "cache_bandwidth": fast}
@@ -102,12 +105,12 @@ def _largest(number: float, mesh: Mesh) -> float:
 
 
 def _tanhs(x: jax.Array) -> jax.Array:
-    """None waits for another, which would time their latency."""
-    return sum((jnp.tanh(x + n) for n in range(1, _CHAIN)), jnp.tanh(x))
+    """Independent ones, since a chain would time their latency."""
+    return sum((jnp.tanh(x + n) for n in range(1, _OPS)), jnp.tanh(x))
 
 
 def _tiny_kernels(x: jax.Array) -> jax.Array:
-    for _ in range(_CHAIN):
+    for _ in range(_OPS):
         x = lax.optimization_barrier(x[::-1] + 1)
     return x
 

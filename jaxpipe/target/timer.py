@@ -1,15 +1,15 @@
 """How long one device takes over a program: the model of time behind every choice and every plan.
 
 A kernel takes as long as its arithmetic or its traffic to memory, whichever is longer, and a
-latency. On a CPU, a cache may serve some of that traffic. A collective, or a copy to or from host
-memory, can hide in part behind kernels that don't depend on it.
+latency. On a CPU, a cache may serve some of that traffic, and a product waits for the rest. A
+collective, or a copy to or from host memory, can hide in part behind kernels that don't need it.
 """
 
 import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.memories import HostCopy
 from jaxpipe.ir.ops import Collective, Cond, Constant, Scan
-from jaxpipe.ir.program import Op, Program
+from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.cache import hits
@@ -80,17 +80,17 @@ class Timer:
     def seconds(self, program: Program) -> float:
         return total(self.charges(program))
 
-    def charges(self, program: Program, repeats: bool = False) -> list[Charge]:
-        return [charge for each in self.by_op(program, repeats).values() for charge in each]
+    def charges(self, program: Program, kept: Collection[Value] = ()) -> list[Charge]:
+        return [charge for each in self.by_op(program, kept).values() for charge in each]
 
-    def by_op(self, program: Program, repeats: bool = False) -> dict[Op, list[Charge]]:
+    def by_op(self, program: Program, kept: Collection[Value] = ()) -> dict[Op, list[Charge]]:
         """The charges of one run of `program`, under those of its own ops that they belong to.
 
         A `cond` counts its slowest branch, and a `while` one step. Micro-batch loops are left out,
-        since their time depends on a schedule. A program `repeats` if it is a step of a small scan.
+        since their time depends on a schedule. For `kept`, see `hits`.
         """
         kernels, cache = Fusion(program, self.platform).kernels, self.hardware.cache
-        cached = hits(program, kernels, cache, repeats) if cache else itertools.repeat(0)
+        cached = hits(program, kernels, cache, kept) if cache else itertools.repeat(0)
         found = list(map(self._charges, kernels, cached))
         sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
         if sending and (overlap := self.hardware.overlap):
@@ -101,7 +101,7 @@ class Timer:
                 ]
         return {kernel.main: each for kernel, each in zip(kernels, found, strict=True) if each}
 
-    def _charges(self, kernel: Kernel, cached: int) -> list[Charge]:
+    def _charges(self, kernel: Kernel, hit: int) -> list[Charge]:
         op = kernel.main
         recomputed = op.tag.rematerialized
         if isinstance(op, Constant | Loop) or is_alias(op):
@@ -109,7 +109,7 @@ class Timer:
         if isinstance(op, HostCopy):
             return [Charge(op, self.host_seconds(op.inputs[0].nbytes))]
         if isinstance(op, Collective) and _sends(op):
-            axes, nbytes = self.links.named(op.axes), sum(value.nbytes for value in op.inputs)
+            axes, nbytes = self.links.named(op.axes), sum(value.nbytes for value in op.payload)
             seconds = self.links.seconds(op.name, axes, nbytes, self.links.devices(op))
             return [Charge(op, seconds, axes, recomputed)] if axes else []
         if op.bodies:
@@ -120,7 +120,9 @@ class Timer:
             ]
         stated = work_of(op).nbytes if len(kernel.ops) == 1 else None
         arithmetic = sum(map(self._arithmetic, kernel.ops))
-        memory = self.memory_seconds(max((stated or kernel.nbytes) - cached, 0))
+        traffic = stated or kernel.nbytes
+        cached = min(hit, traffic)
+        memory = self.memory_seconds(traffic - cached)
         if self.hardware.cache and op.has(Trait.PRODUCT):
             arithmetic += memory  # It copies its operands into the cache before it multiplies.
         seconds = max(arithmetic, memory + cached / self.hardware.cache_bandwidth)
@@ -129,9 +131,9 @@ class Timer:
     def _inside(self, op: Op) -> list[Charge]:
         """The charges of one trip through the bodies of `op`."""
         if isinstance(op, Scan):
-            repeats = sum(x.nbytes for x in (*op.inputs, *op.outputs)) < self.hardware.cache
-            key = self, op.consts, op.carries, repeats
-            return op.body.once(key, lambda: self.charges(one_step(op), repeats))
+            body, key = op.body, (self, op.consts, op.carries)
+            kept = {*body.inputs[: op.consts + op.carries], *body.outputs[: op.carries]}
+            return body.once(key, lambda: self.charges(one_step(op), kept))
         each = map(self.charges, op.bodies)
         return max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
 
