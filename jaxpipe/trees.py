@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -61,16 +62,16 @@ def named_leaves(name: str, tree: Any) -> list[tuple[str, Any]]:
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in leaves]
 
 
-def argnums(name: str, given: int | Iterable[int], count: int) -> tuple[int, ...]:
+def argnums(name: str, given: int | Iterable[int] | None, count: int) -> tuple[int, ...]:
     """The option `name` as positions among `count` arguments."""
-    numbers = tuple(given) if isinstance(given, Iterable) else (given,)
+    numbers = () if given is None else tuple(given) if isinstance(given, Iterable) else (given,)
     for number in numbers:
-        if not isinstance(number, int) or not -count <= number < count:
+        if not isinstance(number, int | Integral) or not -count <= number < count:
             raise JaxpipeError(
                 f"{name} names argument {number!r}, but the call has {count} positional "
                 f"arguments. Count them from 0, and pass those that {name} names by position."
             )
-    return tuple(dict.fromkeys(number % count for number in numbers))
+    return tuple(dict.fromkeys(int(number) % count for number in numbers))
 
 
 def indivisible_rows(name: str, rows: int, microbatches: int) -> str:

@@ -152,6 +152,18 @@ def test_an_overwrite_that_is_killed_leaves_a_complete_checkpoint(moment, monkey
     assert os.listdir() == ["a"]
 
 
+def test_an_empty_folder_does_not_hide_a_checkpoint_that_stepped_aside():
+    jp.save("a", {"step": 1})
+    os.rename("a", ".a.old")  # The run died here, and its restart made the folder.
+    os.mkdir("a")
+    assert jp.restore("a", {"step": 0}) == {"step": 1}
+    with pytest.raises(jp.JaxpipeError, match="overwrite=True"):
+        jp.save("a", {"step": 2})
+    jp.save("a", {"step": 2}, overwrite=True)
+    assert jp.restore("a", {"step": 0}) == {"step": 2}
+    assert os.listdir() == ["a"]
+
+
 @pytest.fixture
 def url(tmp_path, monkeypatch):
     """A local folder that is treated as an object store's, and so gets a commit file."""

@@ -333,3 +333,14 @@ def test_an_effect_in_scanned_layers_isnt_repeated_under_remat():
     jax.block_until_ready(step(normal(0, 4, 8, 8), normal(1, 3, 8)))
     jax.effects_barrier()
     assert len(seen) == 4 * 3
+
+
+def test_a_marked_scan_over_something_other_than_weights():
+    def loss_fn(params, x):
+        def layer(h, shift):
+            return jp.boundary(jnp.tanh(h + shift)), None
+
+        return (jax.lax.scan(layer, x @ params[0], jnp.arange(4.0))[0] @ params[1]).mean()
+
+    params = [normal(0, 8, 8), normal(1, 8, 8)]
+    check_gradient(loss_fn, jp.make_mesh(pipe=2), params, normal(2, 8, 8))

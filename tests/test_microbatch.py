@@ -87,6 +87,16 @@ def test_a_draw_that_is_the_same_in_every_microbatch_gets_a_warning():
     jax.eval_shape(jp.value_and_grad(loss_fn, microbatches=2, rng_argnums=2), *args)
 
 
+def test_a_raw_key_that_only_an_inner_loop_uses_differs_between_microbatches():
+    def draw(_, x, rngs):
+        return x + jax.random.normal(rngs["noise"], x.shape)
+
+    options = {"microbatches": 2, "rng_argnums": 2, "reduce": "concat"}
+    nested = jp.microbatched(jp.microbatched(draw, **options), **options)
+    drawn = nested(None, jnp.zeros(4), {"noise": jax.random.PRNGKey(0)})
+    assert len(np.unique(drawn)) == 4
+
+
 def test_it_composes_with_grad_and_vmap():
     looped = jp.microbatched(mlp_loss, microbatches=2, reduce="mean")
     assert_close(jax.grad(looped)(PARAMS, BATCH), jax.grad(mlp_loss)(PARAMS, BATCH))

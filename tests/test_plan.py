@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import helpers
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from helpers import lm_loss, mlp, mlp_loss, regression, stacked, tokens, transformer
@@ -415,3 +416,15 @@ def test_a_refused_list_of_counts_names_the_segments_at_the_ends():
         jp.JaxpipeError, match=r"has 6\..*embedding.*reads embed, and the last head"
     ):
         plan_of(abstract_mesh(pipe=2), lm_loss, transformer(4), tokens(4), cut=[2, 2])
+
+
+def test_a_ragged_exchange_of_the_users_is_listed():
+    mesh = jp.make_mesh(data=2).abstract_mesh
+
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"), check_vma=False)
+    def exchange(x, at):
+        return jax.lax.ragged_all_to_all(x, x, at, at, at, at, axis_name="data")
+
+    step = jp.parallelize(mesh, in_specs=P("data"), hardware="h100")(exchange)
+    plan = step.plan(np.ones((8, 4), "float32"), np.ones(4, "int32"))
+    assert [(x.kind, x.sent) for x in plan.collectives] == [("ragged_all_to_all", 4 * 4 * 4 / 2)]

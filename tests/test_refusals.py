@@ -150,3 +150,15 @@ def test_a_large_array_that_the_step_closes_over_gets_a_warning():
     table = np.ones((1024, 256), "float32")
     with pytest.warns(jp.JaxpipeWarning, match=r"closes over .* \(1024, 256\)"):
         jp.parallelize(jp.make_mesh(pipe=1))(lambda x: x @ table).lower(normal(0, 1024))
+
+
+@pytest.mark.parametrize("in_cond", [False, True])
+def test_no_branch_for_this_platform(in_cond):
+    def elsewhere(x):
+        return lax.platform_dependent(x, tpu=jnp.cos, rocm=jnp.sin)
+
+    def fn(x):
+        return lax.cond(x[0] > 0, elsewhere, jnp.tanh, x) if in_cond else elsewhere(x)
+
+    with pytest.raises(jp.JaxpipeError, match=r"(?s)no branch for .*test_refusals.py"):
+        jp.parallelize(jp.make_mesh(data=1))(fn)(np.ones(2))

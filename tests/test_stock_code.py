@@ -194,3 +194,12 @@ def test_checkify_of_what_follows_the_loop_reports():
 
     error, _ = jp.parallelize(jp.make_mesh(pipe=2))(checkify.checkify(fn))(*ARGS)
     assert "the loss is small" in error.get()
+
+
+@pytest.mark.parametrize("given", [None, np.arange(1), np.int64(0)])
+def test_argnums_are_read_as_jit_reads_them(given):
+    options = {"donate_argnums": given, "static_argnums": None, "in_specs": P("data")}
+    step = jp.parallelize(jp.make_mesh(data=2), **options)(lambda x: x + 1)
+    [x] = step.place(np.ones(2, "float32"))
+    np.testing.assert_array_equal(step(x), [2, 2])
+    assert x.is_deleted() == (given is not None)

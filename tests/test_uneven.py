@@ -1,5 +1,7 @@
 """Dimensions that their axes don't divide run split, and nothing of their padding shows."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -162,6 +164,18 @@ def test_rows_that_the_data_axis_doesnt_divide(plain, shards, rows):
         fn, jp.make_mesh(pipe=2, data=shards), state, batch, steps=1, **options
     )
     assert any("data" in each.axes for each in step.plan(*state, batch).collectives)
+
+
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: 2 * x[1:]])
+def test_uneven_rows_of_a_time_major_batch_run_split(prepare):
+    def loss_fn(w, x):
+        return jnp.mean(jnp.tanh(prepare(x) @ w) ** 2)
+
+    args, mesh = (normal(0, 8, 8), normal(1, 5, 12, 8)), jp.make_mesh(data=4)
+    step, _ = check(
+        jax.value_and_grad(loss_fn), mesh, *args, microbatches=2, in_specs=(None, P(None, "data"))
+    )
+    assert re.search(r",2,8\]\S* = tanh", str(step.plan(*args).program(after="partition")))
 
 
 def test_the_ranks_must_divide_what_names_them():

@@ -1,6 +1,5 @@
 """`search`: the fastest way to run a step that fits, found without a device."""
 
-import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -75,7 +74,7 @@ def search(
         raise JaxpipeError(f"devices={devices!r}. Pass their number, as an int of 1 or more.")
     if not (isinstance(margin, numbers.Real) and 0 <= margin < 1):
         raise JaxpipeError(f"margin={margin!r}. Pass a share from 0 to below 1, such as 0.1.")
-    if not (isinstance(time_limit, numbers.Real) and 0 < time_limit <= math.inf):
+    if not (isinstance(time_limit, numbers.Real) and time_limit > 0):
         raise JaxpipeError(f"time_limit={time_limit!r}. Pass a positive number of seconds.")
     request = Request(
         fn=fn,

@@ -34,7 +34,7 @@ def parallelize(
     *,
     in_specs: Any = None,
     out_specs: Any = None,
-    pipe_axis: str = "pipe",
+    pipe_axis: str | None = "pipe",
     microbatches: int | None = None,
     split_argnums: int | Sequence[int] | None = None,
     schedule: str | Schedule = "auto",
@@ -70,7 +70,8 @@ def parallelize(
         `rules(...)`, or None. None takes an array's own sharding if it has one on this mesh, and
         else infers it: optimizer state follows its parameter.
       out_specs: Likewise for the results.
-      pipe_axis: The axis of the pipeline's ranks. A mesh without it runs without a pipeline.
+      pipe_axis: The axis of the pipeline's ranks. With None, or a mesh that lacks it, the step
+        runs without a pipeline.
       microbatches: Into how many parts the batch is cut, in a step that uses plain `jax.grad` or
         takes no gradient. The result is still the whole batch's, so a model whose rows interact is
         refused. Leave it out for a step that calls `value_and_grad` or `microbatched`.

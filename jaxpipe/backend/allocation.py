@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from jaxpipe.backend.places import Buffer, Channel, HostStash, Place, Stash, Storage
+from jaxpipe.backend.places import Buffer, Channel, HostStash, Place, Stash, Storage, rows_needed
 from jaxpipe.ir.loop import Task
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.schedules import Job, Table
@@ -238,26 +238,25 @@ def _pack(saved: SavedValues, flat_row: RowShape | None) -> dict[Value, Place]:
     return places
 
 
-def _extent(places: Mapping[Value, Place]) -> dict[Buffer, int]:
-    """The rows that packed values take in each buffer."""
-    return {place.buffer: place.end for place in places.values()}
-
-
 def _longest(places: _Places) -> dict[Buffer, int]:
     """The most rows that any one task's values take in each buffer."""
-    rows: dict[Buffer, int] = {}
-    for packed in places.values():
-        rows |= {buffer: max(n, rows.get(buffer, 0)) for buffer, n in _extent(packed).items()}
-    return rows
+    return rows_needed(place for packed in places.values() for place in packed.values())
+
+
+def _slots_by_rank(
+    saved: Collection[SavedValues], lifetimes: _Lifetimes
+) -> dict[SavedValues, Sequence[int]]:
+    slots: dict[SavedValues, Sequence[int]] = {}
+    for rank in {each.rank for each in saved}:
+        slots |= _assign_slots([each for each in saved if each.rank == rank], lifetimes)
+    return slots
 
 
 def _inbox(channel: Channel, places: _Places, lifetimes: _Lifetimes) -> Allocation:
     """The outbox has room for what any one task sends. A slot of the inbox is as large."""
     rows = _longest(places)
-    slots: dict[SavedValues, Sequence[int]] = {}
     waiting = [saved for saved in places if saved.route is not Route.ONLY_OUTBOX]
-    for rank in {saved.rank for saved in waiting}:
-        slots |= _assign_slots([saved for saved in waiting if saved.rank == rank], lifetimes)
+    slots = _slots_by_rank(waiting, lifetimes)
     return Allocation(places, rows, inbox_slots=slots, inboxes={channel: _count(slots) + 1})
 
 
@@ -267,9 +266,7 @@ def _host_stash(stash: HostStash, places: _Places, lifetimes: _Lifetimes) -> All
         saved: [Lifetime(x.written, x.written + 1, x.last_read - 1) for x in lifetimes[saved]]
         for saved in places
     }
-    slots: dict[SavedValues, Sequence[int]] = {}
-    for rank in {saved.rank for saved in places}:
-        slots |= _assign_slots([saved for saved in places if saved.rank == rank], in_host)
+    slots = _slots_by_rank(places, in_host)
     rows, count = _longest(places), _count(slots) + 1
     return Allocation(places, {}, host_rows=rows, host_slots=slots, host_stashes={stash: count})
 
@@ -278,7 +275,7 @@ def _stash(places: _Places, lifetimes: _Lifetimes) -> Allocation:
     """Each rank lays its own values out in a buffer, which is as long as any rank needs."""
     lengths: dict[tuple[Buffer, int | None], dict[SavedValues, int]] = defaultdict(dict)
     for saved, packed in places.items():
-        for buffer, length in _extent(packed).items():
+        for buffer, length in rows_needed(packed.values()).items():
             lengths[buffer, saved.rank][saved] = length
 
     @cache

@@ -6,7 +6,7 @@ different shapes are *flattened*: each takes as many rows of a fixed shape as it
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -189,3 +189,11 @@ def read_block(array: Any, first: Sequence[Any], shape: Sequence[int]) -> Any:
 
 def write_block(array: Any, first: Sequence[Any], block: Any) -> Any:
     return lax.dynamic_update_slice(array, block, first, allow_negative_indices=False)
+
+
+def rows_needed(places: Iterable[Place]) -> dict[Buffer, int]:
+    """The rows that each buffer needs to have all its `places`."""
+    rows: dict[Buffer, int] = {}
+    for place in places:
+        rows[place.buffer] = max(rows.get(place.buffer, 0), place.end)
+    return rows

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpipe.backend.allocation import Allocation, Route, allocate, job_ticks
 from jaxpipe.backend.offload import Copies, plan_copies
-from jaxpipe.backend.places import Buffer, Channel, Place
+from jaxpipe.backend.places import Buffer, Channel, Place, rows_needed
 from jaxpipe.backend.routines import (
     Routine,
     Sink,
@@ -103,7 +103,7 @@ class TickPlan:
     @property
     def accumulator_rows(self) -> dict[Buffer, int]:
         """The length of each buffer of accumulators."""
-        return _lengths(self.accumulators)
+        return rows_needed(self.accumulators.values())
 
 
 def plan_ticks(loop: Pipeline, platform: Platform, saves_memory: bool) -> TickPlan:
@@ -208,12 +208,5 @@ def _flatten_accumulators(loop: Loop, row: RowShape) -> dict[int, Place]:
         offset = max(ends[buffer, rank] for rank in ranks[i])
         ends.update({(buffer, rank): offset + rows for rank in ranks[i]})
         places[i] = Place(buffer, offset, rows)
-    flat = sum(buffer.row_bytes * rows for buffer, rows in _lengths(places).items())
+    flat = sum(buffer.row_bytes * rows for buffer, rows in rows_needed(places.values()).items())
     return places if sum(loop.outputs[i].nbytes for i in sums) > _WORTH_FLATTENING * flat else {}
-
-
-def _lengths(flattened: Mapping[int, Place]) -> dict[Buffer, int]:
-    rows: dict[Buffer, int] = defaultdict(int)
-    for place in flattened.values():
-        rows[place.buffer] = max(rows[place.buffer], place.end)
-    return dict(rows)

@@ -32,7 +32,7 @@ class Options:
     mesh: Mesh | AbstractMesh
     in_specs: Any
     out_specs: Any
-    pipe_axis: str
+    pipe_axis: str | None
     microbatches: int | None
     split_argnums: int | Sequence[int] | None
     schedule: str | Schedule
@@ -62,7 +62,7 @@ class Options:
         if not isinstance(self.schedule, str | Schedule):
             raise JaxpipeError(f"schedule={self.schedule!r}. Pass a name or a Schedule.")
         for name, count in ("chunks", self.chunks), ("microbatches", self.microbatches):
-            if count is not None and not (isinstance(count, numbers.Integral) and count > 0):
+            if count is not None and not _is_count(count):
                 raise JaxpipeError(f"{name}={count!r}. Pass a Python int of 1 or more.")
         if self.split_argnums is not None and self.microbatches is None:
             raise JaxpipeError("split_argnums names the batch to cut. Pass microbatches too.")
@@ -146,7 +146,7 @@ def _check_cut(cut: Cut, chunks: int | None) -> None:
                 raise JaxpipeError(
                     f"cut pins {pattern!r} to chunk {chunk!r}, but the last is {chunks - 1}."
                 )
-    elif not isinstance(cut, Sequence) or not all(isinstance(n, int) and n > 0 for n in cut):
+    elif not isinstance(cut, Sequence) or not all(map(_is_count, cut)):
         raise JaxpipeError(
             f'cut={cut!r} is not understood. Pass "auto", a regex, a list with a positive count '
             "of segments for each chunk, or {regex: chunk}."
@@ -160,3 +160,7 @@ def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
         return re.compile(pattern)
     except (re.error, TypeError) as error:
         raise JaxpipeError(f"The cut's pattern {pattern!r} is not a regex: {error}.") from None
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) > 0

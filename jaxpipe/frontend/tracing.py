@@ -46,7 +46,7 @@ class Call:
     static: tuple[tuple[int, type, Any], ...]
     settings: Settings
     debugging: bool
-    in_host: frozenset[int] = field(default=frozenset(), compare=False)
+    in_host: frozenset[int] = field(compare=False)
 
     @cached_property
     def abstract(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -91,8 +91,8 @@ class Traced:
     result_tree: Structure
     mesh: AbstractMesh | None
     specs: Sequence[PartitionSpec]
-    host_inputs: frozenset[int] = frozenset()
-    host_outputs: frozenset[int] = frozenset()
+    host_inputs: frozenset[int]
+    host_outputs: frozenset[int]
 
 
 def trace_step(

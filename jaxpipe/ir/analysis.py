@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpipe.ir import compat
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Collective, Cond, Constant, CustomDerivative, Iteration, ShardMap, While
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
@@ -27,9 +28,9 @@ def taint(
 ) -> list[bool]:
     """Follows a property from a program's inputs to its outputs, through control flow.
 
-    `visit(op, reads, guarded)` is called for each op without a body. It is told whether the op
-    reads a tainted value, and whether one decides if the op runs. It returns whether the results
-    are tainted. In a loop it may be called again, with more taint.
+    `visit(op, reads, guarded)` is called for each op without a body, and for a micro-batch loop. It
+    is told whether the op reads a tainted value, and whether one decides if the op runs. It returns
+    whether the results are tainted. In a loop it may be called again, with more taint.
     """
     found = {value for value, flag in zip(program.inputs, tainted, strict=True) if flag}
     for op in program.ops:
@@ -42,6 +43,8 @@ def taint(
         elif op.bodies and len(op.body.inputs) == len(flags):
             results = taint(op.body, flags, visit, guarded)
         else:
+            if isinstance(op, Loop):  # Its first operands are not its body's.
+                taint(op.body, flags[len(flags) - len(op.body.inputs) :], visit, guarded)
             results = [visit(op, any(flags), guarded)] * len(op.outputs)
         found.update(value for value, flag in zip(op.outputs, results, strict=True) if flag)
     return [value in found for value in program.outputs]

@@ -37,11 +37,10 @@ from jaxpipe.ir.ops import (
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Checkpoint, Op, Program, Tag, Value
 
-_CALLS = frozenset({"jit", "pjit", "closed_call", "core_call", "eval_jaxpr"})
+_CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"})
 _ATTRIBUTED_CALLS = frozenset({"compute_on", "xla_metadata_call"})
 _CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_IDENTITIES = frozenset({"stage", "copy", "copy_p", primitives.retype_p.name})
-_LAYOUT_CASTS = frozenset({"mesh_cast", "pvary"})
+_IDENTITIES = frozenset({"stage", "copy", primitives.retype_p.name})
 _DTYPE_CASTS = frozenset({"to_edtype", "from_edtype"})
 ONLY_FOR_DERIVATIVES = frozenset({"stop_gradient", "name"})
 _CONSTRAINTS = frozenset({"sharding_constraint", "reshard", "device_put"})
@@ -138,7 +137,7 @@ class _Importer:
         is_spent = self.final and not (name == "name" and self.keep_names)
         if name in _IDENTITIES or (is_spent and name in ONLY_FOR_DERIVATIVES):
             return args
-        if name in _LAYOUT_CASTS and not self.keep_layouts:
+        if name == "pvary" and not self.keep_layouts:
             return args
         if self.final and name in _DTYPE_CASTS and _is_on_fp8_state(eqn):
             return args
@@ -151,7 +150,7 @@ class _Importer:
             called = params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
             importer = replace(self, call_site=tag.source) if _is_jaxs_own(called) else self
             return importer.inline(called, args, tag, ops)
-        if name in ("remat2", "checkpoint"):
+        if name == "remat2":
             return self.checkpoint(params, args, tag, ops)
         if eqn.primitive is primitives.constraint_p or (
             name in _CONSTRAINTS and not self.keep_layouts
@@ -161,8 +160,13 @@ class _Importer:
             ops.append(Mark((), (), tag, name=name, primitive=eqn.primitive, params=params))
             return args
         if name == "cond" and (platforms := params.get("branches_platforms")):
-            index = next(i for i, p in enumerate(platforms) if not p or self.platform in p)
-            return self.inline(params["branches"][index], args[1:], tag, ops)
+            for branch, own in zip(params["branches"], platforms, strict=True):
+                if not own or self.platform in own:
+                    return self.inline(branch, args[1:], tag, ops)
+            raise JaxpipeError(
+                f"lax.platform_dependent has no branch for {self.platform}. Add one, or a default.",
+                where=tag.where,
+            )
         if name == "call_hi_primitive" and self.final:
             expanded = partial(eqn.primitive.to_lojax, **params)
             jaxpr = jax.make_jaxpr(expanded)(*(value.struct for value in args))

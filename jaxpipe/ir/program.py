@@ -280,6 +280,15 @@ class Program:
         return found
 
     @cached_property
+    def used(self) -> frozenset[Value]:
+        """The values that its ops read, or that it returns."""
+        return frozenset([*self.outputs, *(value for op in self.ops for value in op.inputs)])
+
+    def tag_of(self, value: Value) -> Tag:
+        """That of the op which makes `value`, or an empty one for an input."""
+        return self.producers[value].tag if value in self.producers else Tag()
+
+    @cached_property
     def _memo(self) -> dict[Hashable, Any]:
         return {}
 

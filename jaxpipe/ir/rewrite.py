@@ -2,9 +2,13 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
+from jax import lax
+
 from jaxpipe.ir.jaxprs import trace
+from jaxpipe.ir.loop import Result
 from jaxpipe.ir.ops import Alias, Barrier, Cond, Mark, Scan
 from jaxpipe.ir.program import AnyOp, Op, Program, Tag, Value
 
@@ -73,6 +77,19 @@ def substitute(op: AnyOp, new: Mapping[Value, Value]) -> AnyOp:
     return op.rewired([new.get(value, value) for value in op.inputs], op.outputs, op.tag)
 
 
+def renamed(op: AnyOp, names: Mapping[Value, Value]) -> AnyOp:
+    """Like `substitute`, for the results too."""
+    inputs, outputs = ([names.get(v, v) for v in each] for each in (op.inputs, op.outputs))
+    return op.rewired(inputs, outputs, op.tag)
+
+
+def combined(builder: Builder, terms: Sequence[Value], tag: Tag, how: Any = lax.add) -> Value:
+    """The sum of `terms`, or what another function of two makes of them."""
+    if len(terms) == 1:
+        return terms[0]
+    return builder.call(lambda *xs: [reduce(how, xs)], terms, tag)[0]
+
+
 def as_body(op: Op, tag: Tag | None = None) -> Program:
     """A program of only `op`, on new values."""
     builder, inputs = Builder(), [value.fresh() for value in op.inputs]
@@ -128,6 +145,18 @@ def free_values(ops: Iterable[Op]) -> list[Value]:
     return list(found)
 
 
+def part_of_body(ops: Sequence[Op], body: Program) -> Program:
+    """Some ops of `body`, as a program that returns their `Result`s and what other ops read."""
+    inside = set(ops)
+    outputs = [
+        value
+        for op in ops
+        for value in op.outputs
+        if isinstance(op, Result) or not inside.issuperset(body.consumers[value])
+    ]
+    return Program(tuple(free_values(ops)), tuple(ops), tuple(outputs))
+
+
 def prune(program: Program, *, marks: bool = False) -> Program:
     """Drops the ops that no result or effect needs, inside scans and conds too.
 
@@ -149,10 +178,6 @@ def select(items: Sequence[Any], keep: Sequence[bool]) -> tuple[Any, ...]:
     return tuple(item for item, flag in zip(items, keep, strict=True) if flag)
 
 
-def _read(program: Program) -> set[Value]:
-    return {*program.outputs, *(value for op in program.ops for value in op.inputs)}
-
-
 def _prune_inside(op: Scan | Cond | Barrier, used: list[bool], marks: bool) -> Op:
     """`op` with only its `used` results, and only the operands that those need."""
     if isinstance(op, Barrier):
@@ -167,7 +192,7 @@ def _prune_scan(op: Scan, used: list[bool], marks: bool) -> Op:
     count = op.carries
     while True:  # A carry is needed if a needed result reads it.
         body = prune(replace(op.body, outputs=select(op.body.outputs, used)), marks=marks)
-        read = _read(body)
+        read = body.used
         consts, carries, stacked = op.parts([value in read for value in body.inputs])
         carries = [a or b for a, b in zip(carries, used, strict=False)]
         if carries == used[:count]:
@@ -185,7 +210,7 @@ def _prune_scan(op: Scan, used: list[bool], marks: bool) -> Op:
 
 def _prune_cond(op: Cond, used: list[bool], marks: bool) -> Op:
     bodies = [prune(replace(b, outputs=select(b.outputs, used)), marks=marks) for b in op.bodies]
-    read = set().union(*map(_read, bodies))
+    read = {value for body in bodies for value in body.used}
     keep = [not read.isdisjoint(same) for same in zip(*(b.inputs for b in bodies), strict=True)]
     return replace(
         op,

@@ -154,6 +154,9 @@ CUDNN_ATTENTION = " ".join(
     for direction in ("fwd", "bwd")
 )
 
+CUDNN_HEADS_FIRST = 1
+"""JAX's number for the layout [batch, heads, time, features]. In the other, time is second."""
+
 _OTHER_ROWS = (
     # These iterate until their series converges.
     (
@@ -169,6 +172,7 @@ _OTHER_ROWS = (
         triangular_solve""",
     ),
     (_T.EXPENSIVE, f"{CUDNN_ATTENTION} scaled_matmul scaled_matmul_wrapper"),
+    (_T.COMMUNICATES, "ragged_all_to_all"),
     (_T.IN_PLACE, "scan"),
     (_T.IN_PLACE | _T.EXPENSIVE, "while"),
 )

@@ -16,7 +16,7 @@ from jaxpipe.ir.context import PLAIN
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Tag, Value
-from jaxpipe.ir.rewrite import Builder, free_values, prune, select
+from jaxpipe.ir.rewrite import Builder, prune, select
 from jaxpipe.microbatching.bodies import free_part, rebuilt
 from jaxpipe.microbatching.kinds import Kind, Sorting
 from jaxpipe.microbatching.splits import Rows, Split
@@ -178,7 +178,7 @@ class Scope:
         exits = [self._exit(op, i) for i in range(len(op.outputs))]
         bodies = [self._body(op, body, entries, exits) for body in op.bodies]
 
-        read = {value for body in bodies for value in (*free_values(body.ops), *body.outputs)}
+        read = {value for body in bodies for value in body.used}
         columns = zip(*(body.inputs for body in bodies), strict=True)
         reads_index, *are_read = (not read.isdisjoint(column) for column in columns)
         keep = [

@@ -51,7 +51,7 @@ def localize(
     _partition_ops(scope, is_step=True)
     layouts, results = [], []
     for value, wanted in zip(program.outputs, outputs, strict=True):
-        tag = _tag_of(program, value)
+        tag = program.tag_of(value)
         if not isinstance(wanted, Layout):
             wanted = coarsened_layout(scope.settled(value, replace(tag, rank=wanted)))
         layouts.append(wanted)
@@ -64,10 +64,6 @@ def localize_body(context: Context, loop: Loop) -> Program:
     inputs = [_in_loop(context, loop, value) for value in loop.body.inputs]
     scope = _enter_loop(context, loop, loop.body, inputs)
     return _leave(scope, list(map(scope.layout, loop.body.outputs)))
-
-
-def _tag_of(program: Program, value: Value) -> Tag:
-    return program.producers[value].tag if value in program.producers else Tag()
 
 
 def _partition_ops(scope: Scope, is_step: bool = False) -> None:
@@ -310,7 +306,7 @@ def _confined(scope: Scope, op: Op, layouts: Iterable[Layout]) -> list[Layout]:
 def _leave(inner: Scope, layouts: Sequence[Layout]) -> Program:
     """The finished body of the scope `inner`, with its outputs in `layouts`."""
     each = zip(inner.program.outputs, layouts, strict=True)
-    tags = (_tag_of(inner.program, value) for value in inner.program.outputs)
+    tags = map(inner.program.tag_of, inner.program.outputs)
     results = [inner.get(v, x.on(None), tag) for (v, x), tag in zip(each, tags, strict=True)]
     return prune(inner.finish(results))
 

@@ -319,8 +319,7 @@ class Padder:
             for op in body.ops:
                 inner.add(op)
             each = zip(body.outputs, results, strict=True)
-            tags = {value: op.tag for value, op in body.producers.items()}
-            outputs = [inner.get(v, _last(x, v), tags.get(v, Tag())).value for v, x in each]
+            outputs = [inner.get(v, _last(x, v), body.tag_of(v)).value for v, x in each]
             self._bodies[key] = prune(inner.builder.program([x.value for x in inputs], outputs))
         return self._bodies[key]
 

@@ -53,15 +53,15 @@ PASSES = (
     Pass("trace", trace.run, needs=_GLOBAL, leaves=_GLOBAL),
     Pass("cut", cut.run, needs=_GLOBAL, leaves=_GLOBAL | _CHUNKS),
     Pass("differentiate", differentiate.run, needs=_GLOBAL | _CHUNKS, leaves=_GLOBAL | _JOBS),
-    Pass("hoist", hoist.run, needs=_JOBS, leaves=_GLOBAL | _JOBS),
+    Pass("hoist", hoist.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("regroup", regroup.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("pad", pad.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("span", span.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
-    Pass("schedule", schedule.run, needs=_JOBS, leaves=_GLOBAL | _JOBS | Fact.TABLES),
+    Pass("schedule", schedule.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS | Fact.TABLES),
     Pass("place", place.run, needs=_GLOBAL | _JOBS | Fact.TABLES, leaves=_GLOBAL | _PLACED),
     Pass("partition", partition.run, needs=_GLOBAL | _PLACED, leaves=_PLACED | Fact.LAYOUTS),
     Pass("overlay", overlay.run, needs=_PLACED | Fact.LAYOUTS, leaves=_OVERLAID),
-    Pass("combine", combine.run, needs=_JOBS, leaves=_OVERLAID),
+    Pass("combine", combine.run, needs=_OVERLAID, leaves=_OVERLAID),
     Pass("lower", lower.run, needs=_OVERLAID, leaves=_OVERLAID | Fact.BUFFERS),
 )
 

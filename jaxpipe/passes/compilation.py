@@ -17,7 +17,7 @@ class Fact(enum.Flag):
     """What a pass may rely on, and promise. `facts.py` checks each."""
 
     GLOBAL_SHAPES = enum.auto()
-    """Values have the shapes that the user wrote, and no layout."""
+    """Values have global shapes, perhaps padded, and no layout."""
 
     CHUNKS = enum.auto()
     """In a loop, each op is in a chunk or reads only shared inputs, and each output is a `Result`.

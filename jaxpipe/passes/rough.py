@@ -1,7 +1,7 @@
 """A loop's body as one device would roughly run it, for the passes that come before partitioning.
 
-The cut, the stash and the schedule must weigh what each device does, but the partition pass needs
-their choices first. So they run the partitioner on a copy of the body, only to time it.
+The cut, the span, the stash and the schedule must weigh what each device does, but the partition
+pass needs their choices first. So they run the partitioner on a copy of the body, only to look.
 """
 
 from collections import Counter

@@ -11,7 +11,7 @@ from typing import Any
 from jax.sharding import PartitionSpec
 
 from jaxpipe.frontend.specs import stated_dims, worth_padding
-from jaxpipe.ir.layout import Dims, Layout, ways
+from jaxpipe.ir.layout import Axes, Dims, Layout, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, ShardMap
 from jaxpipe.ir.program import Op, Program, Tag, Value
@@ -59,14 +59,23 @@ def _uneven_microbatches(
     ):
         if not (layout and value.ndim and value in batch):
             continue
-        axes = layout.dims[0] or compilation.uneven_inputs.get(i, layout.dims)[0]
+        dim = compilation.batch.get(value, 0)
+        axes = layout.dims[dim] or compilation.uneven_inputs.get(i, layout.dims)[dim]
+        at = dim and dim + 1  # Unless the rows come first, a dimension of blocks precedes them.
         for loop in program.find(Loop):
-            rows = value.shape[0] // loop.microbatches
+            rows = value.shape[dim] // loop.microbatches
             if rows % ways(axes, target.sizes) and any(worth_padding([axes], (rows,), target)):
                 made = descendants(program.ops, [value])
                 for inner, stack in zip(loop.sliced_inputs, loop.stacked_operands, strict=True):
-                    if stack in made and inner.shape[:1] == (rows,):
-                        yield inner, (axes, *((),) * (inner.ndim - 1))
+                    if stack in made and inner.shape[at : at + 1] == (rows,):
+                        yield inner, _only_on(at, axes, inner)
+                        if dim:  # The gap is made before the micro-batches move to the front.
+                            before = program.producers[stack].inputs[0]
+                            yield before, _only_on(at + 1, axes, before)
+
+
+def _only_on(dim: int, axes: Axes, value: Value) -> Dims:
+    return tuple(axes if d == dim else () for d in range(value.ndim))
 
 
 def _given_parts(

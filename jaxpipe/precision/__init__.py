@@ -1,6 +1,6 @@
 """Training in 16 bits: mixed precision by rewriting, and dynamic loss scaling."""
 
 from jaxpipe.precision.mixed import autocast
-from jaxpipe.precision.scaling import LossScaleState, loss_scaled
+from jaxpipe.precision.scaling import loss_scaled
 
-__all__ = ["LossScaleState", "autocast", "loss_scaled"]
+__all__ = ["autocast", "loss_scaled"]

@@ -58,7 +58,7 @@ class _Cast(Op):
 def with_result_types(program: Program, dtypes: Sequence[Any], low: Any) -> Program:
     builder = Caster(low)
     builder.ops += program.ops
-    tags = [program.producers[v].tag if v in program.producers else Tag() for v in program.outputs]
+    tags = list(map(program.tag_of, program.outputs))
     results = [builder.cast(*each) for each in zip(program.outputs, dtypes, tags, strict=True)]
     return builder.program(program.inputs, results)
 

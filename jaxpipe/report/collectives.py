@@ -34,6 +34,7 @@ class Message(NamedTuple):
     axes: Axes
     operand: Value
     sent: float
+    devices: int
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,12 @@ class Messenger:
         trace = jax.make_jaxpr(fn, axis_env=list(self.links.sizes.items()))
         program = from_jaxpr(trace(*(value.struct for value in inputs)), final=True)
         return [
-            Message(op.name, axes, x, x.nbytes * SENT[op.name](self.links.devices(op)))
+            Message(op.name, axes, x, x.nbytes * SENT[op.name](count), count)
             for op in program.walk()
             if isinstance(op, CollectiveOp) and op.name in SENT
             if (axes := tuple(axis for axis in self.links.sizes if axis in op.axes))
-            for x in op.inputs
+            for count in [self.links.devices(op)]
+            for x in op.payload
         ]
 
 
@@ -75,7 +77,7 @@ class _Context(NamedTuple):
         return self._replace(runs=tuple(n * count for n in self.runs))
 
     def collective(self, message: Message, where: str) -> Collective:
-        kind, axes, operand, sent = message
+        kind, axes, operand, sent, _ = message
         timing = self.phase, self.runs, round(sent * max(self.runs)), self.conditional
         return Collective(kind, axes, operand.shape, str(operand.dtype), *timing, where)
 

@@ -99,11 +99,11 @@ def find_transfers(
     sent: dict[tuple[Leaves, Axes], Counter[int | None]] = defaultdict(Counter)
     seconds: dict[tuple[Leaves, Axes], float] = defaultdict(float)
     for op, leaves, runs, rank in _ops_on_weights(program, origins, 1, None):
-        for kind, axes, operand, nbytes in messenger.of(op):
+        for kind, axes, operand, nbytes, devices in messenger.of(op):
             if operand.ndim and (pipe_axis in axes or kind in ("all_gather", "all_to_all")):
                 sent[leaves, axes][rank] += round(runs * nbytes)
                 share = 1 if rank is None else 1 / compilation.target.ranks
-                time = messenger.links.seconds(kind, axes, operand.nbytes)
+                time = messenger.links.seconds(kind, axes, operand.nbytes, devices)
                 seconds[leaves, axes] += share * runs * time
 
     readers: dict[int, set[int | None]] = defaultdict(set)

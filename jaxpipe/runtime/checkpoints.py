@@ -156,7 +156,7 @@ def _refuse_unsavable(tree: Any) -> None:
         raise JaxpipeError("The tree has nothing to save.")
     files: dict[str, str] = {}
     for (name, leaf), (path, _) in zip(named, jax.tree.leaves_with_path(tree), strict=True):
-        if not isinstance(leaf, _ARRAYS + _PLAIN) or isinstance(leaf, jax.core.Tracer):
+        if not isinstance(leaf, _ARRAYS + _PLAIN):
             raise JaxpipeError(
                 f"{name} is a {type(leaf).__name__}, and a checkpoint holds only real arrays, "
                 "numbers and strings. Put None in its place."

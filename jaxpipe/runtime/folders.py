@@ -31,7 +31,11 @@ class Folder:
     @property
     def current(self) -> Path:
         """Where the last complete checkpoint is, if there is one."""
-        return self._aside if self._aside.exists() and not self.path.exists() else self.path
+        return self._aside if self._aside.exists() and not self._is_taken() else self.path
+
+    def _is_taken(self) -> bool:
+        """An empty folder doesn't count: a script may make it before it looks for a checkpoint."""
+        return any(self.path.iterdir()) if self.path.is_dir() else self.path.exists()
 
     def refuse_loss(self, overwrite: bool) -> None:
         """Refuses to save over anything but a checkpoint, and over that without `overwrite`."""
@@ -45,7 +49,7 @@ class Folder:
 
     def publish(self) -> None:
         """Puts the draft in the old checkpoint's place."""
-        if self.path.exists():
+        if self._is_taken():
             shutil.rmtree(self._aside, ignore_errors=True)
             os.rename(self.path, self._aside)
         os.rename(self.draft, self.path)

@@ -47,7 +47,8 @@ def run_checked(
         if not any(anywhere):
             return results
         position, kind = checks[np.flatnonzero(anywhere)[0]]
-        source = _find_source(compilation, leaves, position, tests[kind])
+        is_small = sum(x.nbytes for x in compilation.traced.program.inputs) <= _LARGEST_RERUN
+        source = _find_source(compilation, leaves, position, tests[kind]) if is_small else None
 
     name, _ = named_leaves("result", compilation.traced.result_tree.unflatten(results))[position]
     what = f"{compilation.name} returns {kind} in {name}."
@@ -57,10 +58,11 @@ def run_checked(
         gradient = " in the backward pass" if source.tag.role is Role.BACKWARD else ""
         message = f"{what} The op that made it is {source.name}{gradient}."
         raise FloatingPointError(located(message, source.tag.where))
+    smaller = f"again with arguments of under {_LARGEST_RERUN >> 30} GiB, or "
     raise FloatingPointError(
-        f"{what} To have its line found, run {compilation.name} again with arguments of under "
-        f"{_LARGEST_RERUN >> 30} GiB. Or run the undecorated step on one device, under "
-        f"jax.disable_jit(): {compilation.name}.__wrapped__(*jaxpipe.gather(args))."
+        f"{what} To find its line, run {compilation.name} {'' if is_small else smaller}undecorated "
+        f"on one device, under jax.disable_jit(): "
+        f"{compilation.name}.__wrapped__(*jaxpipe.gather(args))."
     )
 
 
@@ -77,8 +79,6 @@ def _find_source(
 ) -> Op | Leaf | None:
     """Where the invalid entries of the result at `position` come from, by an eager run."""
     program = compilation.history["differentiate"]
-    if sum(value.nbytes for value in program.inputs) > _LARGEST_RERUN:
-        return None
     args = jax.tree.map(jnp.asarray, transfer.gather(list(leaves)))
     sources = _Sources(test)
     for x, leaf in zip(args, compilation.traced.leaves, strict=True):

@@ -16,7 +16,7 @@ says which job that is, for every tick and rank, and is what the rest of jaxpipe
 """
 
 from jaxpipe.schedules.forward import forward_only
-from jaxpipe.schedules.jobs import MAX_JOBS, Job
+from jaxpipe.schedules.jobs import Job
 from jaxpipe.schedules.named import NAMES, build, choose, contenders, goes_by_costs, placement
 from jaxpipe.schedules.packing import tabulate
 from jaxpipe.schedules.schedule import Schedule
@@ -24,7 +24,6 @@ from jaxpipe.schedules.simulator import Costs, Span, Timeline, simulate
 from jaxpipe.schedules.table import Table
 
 __all__ = [
-    "MAX_JOBS",
     "NAMES",
     "Costs",
     "Job",

@@ -98,8 +98,8 @@ def build(name: str, ranks: int, chunks: int | None, microbatches: int, costs: C
     """The table of a named schedule, from whichever of its builders simulates fastest.
 
     The builders are compared on a trial with a bounded number of micro-batches. That is cheap. It
-    also means that the same builder wins for every larger number, so adding micro-batches never
-    switches to a builder whose table needs a different amount of memory.
+    also means that the same builder wins for every larger number, so adding micro-batches doesn't
+    change the memory that a table needs, unless that builder's search finds no cycle to repeat.
     """
     builders = _look_up(name).builders
     owners = placement(name, ranks, chunks)
@@ -135,7 +135,7 @@ def contenders(ranks: int, chunks: int, *, v_shapes: bool) -> list[str]:
 
 def choose(
     ranks: int,
-    chunks: int | None,
+    chunks: int,
     microbatches: int,
     costs: Costs,
     memory: Callable[[Table], float],
@@ -148,13 +148,12 @@ def choose(
 
     Args:
       ranks: The size of the pipe axis.
-      chunks: The number on each rank. None means 1.
+      chunks: The number on each rank.
       microbatches: The number in a step.
       costs: The time of each chunk's jobs.
       memory: Estimates the memory that a table needs, in any unit.
       v_shapes: Whether `zb_v` and `v_half` may be chosen, which put the chunks on other ranks.
     """
-    chunks = 1 if chunks is None else chunks
     names = contenders(ranks, chunks, v_shapes=v_shapes)
     tables = [build(name, ranks, chunks, microbatches, costs) for name in names]
     baseline = tables[0]

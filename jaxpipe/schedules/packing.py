@@ -32,8 +32,8 @@ SPLIT_BACKWARD_PATTERNS = (
 def tabulate(schedule: Schedule, costs: Costs) -> Table:
     """The table for a user's schedule, under the pattern that simulates fastest.
 
-    Each rank keeps its order. Without W jobs `ALTERNATING` wins a tie, because it lets hand-offs
-    overlap jobs (see `Table.period`), which the simulator doesn't count.
+    Each rank keeps its order. Without W jobs `ALTERNATING` wins a tie, because its loop lets more
+    hand-offs overlap jobs (see `Table.period`).
     """
     patterns = SPLIT_BACKWARD_PATTERNS if schedule.splits_backward else WHOLE_BACKWARD_PATTERNS
     name, placement = schedule.name, schedule.placement

@@ -56,7 +56,7 @@ class Schedule:
 
     @cached_property
     def microbatches(self) -> int:
-        """The number of micro-batches, which must be that of the step's `value_and_grad`."""
+        """The number of micro-batches, which must be that of the step's micro-batch loop."""
         return 1 + max(job.microbatch for job in self.jobs[0])
 
     @cached_property

@@ -1,5 +1,6 @@
 """Compiling one trace of a step for many meshes and options."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -70,7 +71,7 @@ class Planner:
             microbatches=microbatches,
             schedule="eager_1f1b",
             chunks=1,
-            cut="auto" if isinstance(cut, list | tuple | dict) else cut,
+            cut=cut if isinstance(cut, str | re.Pattern) else "auto",
             span=False,
             remat=False,
             zero_axis=None,

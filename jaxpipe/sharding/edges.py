@@ -139,7 +139,7 @@ def _grouped(op: Splice, count: int) -> dict[tuple[int, int, int], dict[int, Run
     A group's key is the array, how many devices along the target is, and a serial number.
     """
     groups: dict[tuple[int, int, int], dict[int, Run]] = defaultdict(dict)
-    for source, target, run in _between_devices(op, count):
+    for source, target, run in _between_devices(op):
         key = run.array, (target - source) % count, 0
         while target in groups[key]:
             key = *key[:2], key[2] + 1
@@ -147,7 +147,7 @@ def _grouped(op: Splice, count: int) -> dict[tuple[int, int, int], dict[int, Run
     return groups
 
 
-def _between_devices(op: Splice, count: int) -> Iterator[tuple[int, int, Run]]:
+def _between_devices(op: Splice) -> Iterator[tuple[int, int, Run]]:
     """The runs of `op`, cut wherever a part ends, each with its source and its target."""
     result_part = op.outputs[0].shape[op.dim]
     for array, start, place, length in op.runs:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.layout import Axes, Layout
 from jaxpipe.ir.parts import axis_index, axis_size, groups_over
 from jaxpipe.ir.reductions import identity_of
+from jaxpipe.sharding.permutes import on_key_data
 from jaxpipe.sharding.reshards import Move, without
 from jaxpipe.trees import is_key
 
@@ -36,8 +36,7 @@ def _sizes(axes: Axes) -> list[int]:
 def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
     """Runs `move` on one device's part, inside `shard_map`."""
     if is_key(x):
-        data = apply(move, jax.random.key_data(x), reduce)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return on_key_data(lambda data: apply(move, data, reduce), x)
     # By dimension, the axes that stop splitting it in this move, and those that start to.
     leaving, joining = _moved(move.source, move.axes), _moved(move.layout, move.axes)
     match move.kind:
@@ -146,7 +145,4 @@ def _join(blocks: Any, axes: Axes, leaving: dict[int, Axes]) -> Any:
 
 def permute(x: Any, axis: str, pairs: Sequence[tuple[int, int]]) -> Any:
     """`lax.ppermute`, for typed keys too."""
-    if is_key(x):
-        data = lax.ppermute(jax.random.key_data(x), axis, pairs)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return lax.ppermute(x, axis, pairs)
+    return on_key_data(lambda data: lax.ppermute(data, axis, pairs), x)

@@ -50,7 +50,7 @@ def with_buffers(
             ops.append(op)
 
     for value in (value for value in (*stored, *added) if value not in gone):
-        tag, written = body.producers[value].tag if value in body.producers else Tag(), value
+        tag, written = body.tag_of(value), value
         if value in flattened:
             ops.append(Op((value,), (written := value.fresh(),), tag, name="reorder"))
         if value in added:

@@ -34,7 +34,7 @@ class Target:
     _shardings: dict[Layout, NamedSharding] = field(default_factory=dict, compare=False)
 
     @staticmethod
-    def of(mesh: Mesh | AbstractMesh, pipe_axis: str, hardware: Hardware | None) -> "Target":
+    def of(mesh: Mesh | AbstractMesh, pipe_axis: str | None, hardware: Hardware | None) -> "Target":
         """Real devices decide the platform. For an `AbstractMesh`, `hardware` comes first."""
         device = mesh.devices.flat[0] if isinstance(mesh, Mesh) else mesh.abstract_device
         if hardware and not isinstance(mesh, Mesh):
@@ -42,7 +42,7 @@ class Target:
         else:
             platform = Platform.of(device) if device else Platform.current()
         hardware = hardware or (hardware_of(device.device_kind) if device else None)
-        axis = pipe_axis if mesh.shape.get(pipe_axis, 1) > 1 else None
+        axis = pipe_axis if pipe_axis in mesh.shape and mesh.shape[pipe_axis] > 1 else None
         return Target(mesh, axis, platform, hardware)
 
     @cached_property

@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir import compat
 from jaxpipe.ir.program import Op, Value
-from jaxpipe.ir.traits import CUDNN_ATTENTION, Trait
+from jaxpipe.ir.traits import CUDNN_ATTENTION, CUDNN_HEADS_FIRST, Trait
 
 
 class Work(NamedTuple):
@@ -116,7 +116,7 @@ def _conv(op: Op) -> Work:
 def _cudnn_attention(op: Op) -> Work:
     """The forward kernel has two products. The backward one has four, and repeats the first."""
     query, key, value = (x.shape for x in op.inputs[:3])
-    time = 2 if op.params["layout"] == 1 else 1  # The order is BNTH, or else BTNH.
+    time = 2 if op.params["layout"] == CUDNN_HEADS_FIRST else 1
     queries, keys = query[time], key[time]
     seen: float = keys
     mask = op.params.get("mask_type")  # The kernels for 8-bit floats have a flag instead.

@@ -53,7 +53,7 @@ def run(compilation: Compilation) -> Compilation:
     program, options = compilation.program, compilation.options
     _refuse_nested_loops(program)
     _refuse_unknown_types(program)
-    used = {*program.outputs, *(value for op in program.ops for value in op.inputs)}
+    used = program.used
 
     def cut_loop(loop: Loop, how: Cut, placement: Placement) -> Sequence[Op]:
         cut = _cut_traced if isinstance(loop, TracedLoop) else _cut_plain

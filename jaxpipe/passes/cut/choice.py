@@ -54,9 +54,13 @@ def gives_counts(cut: Cut) -> TypeGuard[Sequence[int]]:
     return isinstance(cut, Sequence) and not isinstance(cut, str)
 
 
+def is_pattern(cut: Cut) -> TypeGuard[str | re.Pattern[str]]:
+    return isinstance(cut, str | re.Pattern) and cut != "auto"
+
+
 def granularities(graph: Graph, cut: Cut) -> list[Granularity]:
     """The sets of places where the user's `cut` lets `graph` be cut."""
-    if isinstance(cut, str | re.Pattern) and cut != "auto":
+    if is_pattern(cut):
         return [Granularity(pattern_positions(graph, compile_pattern(cut)))]
     return [Granularity(graph.marks)] if graph.marks else automatic_cuts(graph)
 
@@ -88,7 +92,7 @@ def choose_cut(
         node: rank for node in graph.nodes if (rank := _even_rank(body, node, ranks)) is not None
     }
     # Weights that already live on ranks stay there, if some placement has a cut that allows it.
-    if cut == "auto" and (current := _current_ranks(body, graph, even)):
+    if cut == "auto" and (current := _current_ranks(graph, even)):
         for other in placements:
             if followed := _best(graph, options, other, _on_ranks(current, other)):
                 return followed
@@ -208,14 +212,14 @@ def _even_rank(body: Program, node: Node, ranks: int) -> int | None:
     return None if row % ranks else node.layer % row // (row // ranks)
 
 
-def _current_ranks(body: Program, graph: Graph, even: Mapping[Node, int]) -> dict[Node, int]:
+def _current_ranks(graph: Graph, even: Mapping[Node, int]) -> dict[Node, int]:
     """The rank of each node whose weights already live on one."""
     current = {}
     for node in graph.nodes:
         ranks = Counter(weight.rank for weight in node.weights if weight.rank is not None)
         if ranks:
             current[node] = ranks.most_common(1)[0][0]
-        elif node in even and (stacked := _stacked_weight(node)):
+        elif node in even and node.weights and (stacked := _stacked_weight(node)):
             layer_dim = max(weight.ndim for weight in node.weights) - stacked.ndim
             if any(weight.pipe_dim == layer_dim for weight in node.weights):
                 current[node] = even[node]
@@ -231,7 +235,7 @@ def _too_few(
     graph: Graph, options: Sequence[Granularity], placement: Placement, cut: Cut
 ) -> JaxpipeError:
     count, ranks = max(len(option.positions) for option in options) + 1, max(placement) + 1
-    if isinstance(cut, str | re.Pattern) and cut != "auto":
+    if is_pattern(cut):
         more = "use a pattern that matches more layers"
     else:
         more = "add more calls of boundary" if graph.marks else "mark cuts with boundary"

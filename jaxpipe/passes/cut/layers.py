@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxpipe.ir.analysis import is_weight, literal, only_sums
 from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.primitives import split_stack_p
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import Builder, descendants, rewrite
+from jaxpipe.ir.rewrite import Builder, combined, descendants, rewrite
 
 
 class Piece(NamedTuple):
@@ -145,7 +145,7 @@ def cut_scan(
         for i in zeros:
             sums[i].append(carries[i])
     last: Tag = replace(scan.tag, chunk=pieces[-1].chunk)
-    totals = {i: builder.call(lambda *xs: [reduce(lax.add, xs)], sums[i], last)[0] for i in zeros}
+    totals = {i: combined(builder, sums[i], last) for i in zeros}
     results = [totals.get(i, value) for i, value in enumerate(carries)]
     for column in zip(*(outputs[piece] for piece in ordered), strict=True):
         results += builder.call(lambda *ys: [jnp.concatenate(ys)], column, last)

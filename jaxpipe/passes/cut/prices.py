@@ -45,8 +45,8 @@ class Prices:
         """The time to deal `stacks` out to the ranks, and to bring their gradients back."""
         target = self._target
         nbytes = sum(map(self._rough.nbytes, stacks)) / target.ranks
-        pipe = (target.pipe_axis,) if target.pipe_axis else ()
-        return 2 * target.timer.links.seconds("all_to_all", pipe, nbytes)
+        assert target.pipe_axis is not None
+        return 2 * target.timer.links.seconds("all_to_all", (target.pipe_axis,), nbytes)
 
     def gathering(self, ops: Iterable[Op], others: Iterable[Op]) -> float:
         """The time to gather the trained weights of `ops` over the ranks, and scatter gradients.

@@ -6,7 +6,7 @@ They undo what the loss did to a weight: a cast, a slice of a stack, or its use 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,9 +17,9 @@ from jaxpipe.ir.analysis import literal, only_rounds
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop, Placement
 from jaxpipe.ir.ops import Constraint
-from jaxpipe.ir.program import Op, Program, Role, Tag, Value
+from jaxpipe.ir.program import Op, Program, Role, Value
 from jaxpipe.ir.reductions import Reduction
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite
+from jaxpipe.ir.rewrite import Builder, ancestors, combined, free_values, prune, rewrite
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.widen import widen
 from jaxpipe.passes.cut.layers import Piece, pieces_on_ranks
@@ -127,9 +127,6 @@ def _summed_by_chunk(body: Program, tail: Collection[Op]) -> Program:
         dict[Value, Value](),
     )
 
-    def total(builder: Builder, values: Sequence[Value], tag: Tag) -> Value:
-        return builder.call(lambda *xs: [reduce(lax.add, xs)], values, tag)[0]
-
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
         old = next(olds)
         if old not in sums or any(x in sums for x in body.consumers[old.outputs[0]]):
@@ -140,9 +137,10 @@ def _summed_by_chunk(body: Program, tail: Collection[Op]) -> Program:
         if len(groups) == 1 or max(map(len, groups.values())) == 1:
             return None
         own = [
-            total(builder, terms, replace(op.tag, chunk=chunk)) for chunk, terms in groups.items()
+            combined(builder, terms, replace(op.tag, chunk=chunk))
+            for chunk, terms in groups.items()
         ]
-        new[old.outputs[0]] = total(builder, own, op.tag)
+        new[old.outputs[0]] = combined(builder, own, op.tag)
         return [new[old.outputs[0]]]
 
     return rewrite(body, rule)

@@ -11,10 +11,9 @@ A plain step's loop has its backward ops already. `plain` gives it the same form
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from typing import Any
+from functools import partial
 
 from jax import lax
 
@@ -28,7 +27,15 @@ from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.loop import Loop, PlainLoop, Result, TracedLoop
 from jaxpipe.ir.ops import Mark
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import Builder, free_values, prune, rewrite_each, substitute
+from jaxpipe.ir.rewrite import (
+    Builder,
+    combined,
+    free_values,
+    part_of_body,
+    prune,
+    rewrite_each,
+    substitute,
+)
 from jaxpipe.ir.widen import widen
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.differentiate.plain import finish_plain_loop
@@ -150,7 +157,7 @@ def _differentiate_loop(
     body = _Body(VjpCache(platform), differentiable(loop.body.ops, loop.trained_inputs), shared)
     seed, last = loop.seed.fresh(), len(loop.placement) - 1
     for number in range(last, -1, -1):
-        chunk = _chunk_program(chunks[number], loop.body)
+        chunk = part_of_body(chunks[number], loop.body)
         tag = Tag(Role.BACKWARD, number, source=loop.tag.source)
         if loop.trained and (loss := loop.body.outputs[0]) in body.active and loss in chunk.outputs:
             builder = Builder()
@@ -166,18 +173,6 @@ def _differentiate_loop(
     for (value, _), accumulator in zip(body.gradients, accumulators[count:], strict=True):
         sums[value].append(accumulator)
     return [*accumulators[:count], *_pull_back(outer, prologue, sums, loop, platform)]
-
-
-def _chunk_program(ops: Sequence[Op], body: Program) -> Program:
-    """Some ops of `body`, as a program that returns their results and what other ops read."""
-    inside = set(ops)
-    outputs = [
-        value
-        for op in ops
-        for value in op.outputs
-        if isinstance(op, Result) or not inside.issuperset(body.consumers[value])
-    ]
-    return Program(tuple(free_values(ops)), tuple(ops), tuple(outputs))
 
 
 def _with_gradients(loop: TracedLoop, body: _Body, shared: Mapping[Value, Value]) -> Loop:
@@ -201,13 +196,7 @@ def _with_gradients(loop: TracedLoop, body: _Body, shared: Mapping[Value, Value]
 
 def _cotangent(builder: Builder, value: Value, terms: Sequence[Value], tag: Tag) -> Value:
     """The cotangent of `value`, from the `terms` that later chunks send for it."""
-    return _combined(builder, terms, lax.max if combines_by_max(value.dtype) else lax.add, tag)
-
-
-def _combined(builder: Builder, terms: Sequence[Value], how: Callable[..., Any], tag: Tag) -> Value:
-    if len(terms) == 1:
-        return terms[0]
-    return builder.call(lambda *xs: [reduce(how, xs)], terms, tag)[0]
+    return combined(builder, terms, tag, lax.max if combines_by_max(value.dtype) else lax.add)
 
 
 def _pull_back(
@@ -221,7 +210,7 @@ def _pull_back(
     if not loop.trained:
         return []
     tag = replace(loop.tag, role=Role.BACKWARD)
-    cotangents = [_combined(outer, terms, lax.add, tag) for terms in sums.values()]
+    cotangents = [combined(outer, terms, tag) for terms in sums.values()]
     driven = prune(replace(prologue, outputs=tuple(sums)))
     both = trace_vjp(driven, loop.trained_inputs, list(sums), False, platform)
     backward = prune(replace(both, outputs=both.outputs[len(sums) :]))

@@ -34,20 +34,14 @@ def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence
         forward, backward = jobs[Role.FORWARD, chunk], jobs[Role.BACKWARD, chunk]
         if backward and chunk == chunks[-1] and ends_in_one_job(loop, remat):
             # As in a traced loop, the last backward job then runs the forward ops too.
-            if not _is_read_by_forward(forward, loop.body):
-                backward[:0] = [op.tagged(role=Role.BACKWARD) for op in forward]
-                forward.clear()
+            backward[:0] = [op.tagged(role=Role.BACKWARD) for op in forward]
+            forward.clear()
         elif backward and remat:
             forward[:], backward[:] = _recomputing(forward, backward, remat, shared)
     ops = [op for chunk in chunks for op in jobs[Role.FORWARD, chunk]]
     ops += [op for chunk in reversed(chunks) for op in jobs[Role.BACKWARD, chunk]]
     body = prune(_without_names(loop.body.with_ops(ops)))
     return outer.add(loop.specialized(Loop).with_shared_inputs(body, shared))
-
-
-def _is_read_by_forward(ops: Sequence[Op], body: Program) -> bool:
-    readers = {x for op in ops for value in op.outputs for x in body.consumers[value]}
-    return any(op.tag.role is Role.FORWARD for op in readers.difference(ops))
 
 
 def _without_names(program: Program) -> Program:

@@ -11,7 +11,7 @@ other jobs run. The jobs themselves write and read such a value on the device.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from jaxpipe.ir.loop import Loop, Pipeline, Result, Task, ops_by_task
+from jaxpipe.ir.loop import Loop, Pipeline, ops_by_task
 from jaxpipe.ir.memories import (
     HostCopy,
     HostValue,
@@ -24,7 +24,7 @@ from jaxpipe.ir.memories import (
 )
 from jaxpipe.ir.ops import Alias, Call, Cond, Iteration, While
 from jaxpipe.ir.program import Op, Program, Tag, Value
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values
+from jaxpipe.ir.rewrite import Builder, ancestors, part_of_body, renamed
 from jaxpipe.sharding.ops import Guarded
 
 Flags = Sequence[bool]
@@ -60,10 +60,8 @@ class _Settler:
     def finish(self) -> Program:
         for op in self.program.ops:
             self.add(op)
-        producers, results = self.program.producers, []
-        for value, flag in zip(self.program.outputs, self.outputs, strict=True):
-            tag = producers[value].tag if value in producers else Tag()
-            results.append(self.get(value, flag, tag))
+        each = zip(self.program.outputs, self.outputs, strict=True)
+        results = [self.get(value, flag, self.program.tag_of(value)) for value, flag in each]
         ops = self.builder.ops
         kept = ancestors(ops, results, also={op for op in ops if op.effect})
         return Program(tuple(self.inputs), tuple(kept), tuple(results))
@@ -209,20 +207,14 @@ def _settle_jobs(loop: Pipeline, flags: Flags) -> Pipeline:
     weights: dict[Value, Value] = {value: HostValue.like(value) for value, flag in each if flag}
     if not (weights or changes_memory(body)):
         return loop
-    for task, own in sorted(ops_by_task(body).items(), key=lambda item: item[0].order):
-        leaving = [
-            value
-            for op in own
-            for value in op.outputs
-            if isinstance(op, Result) or any(Task.of(x) != task for x in body.consumers[value])
-        ]
-        job = Program(tuple(free_values(own)), tuple(own), tuple(leaving))
-        settled = settle(job, [value in weights for value in job.inputs], [False] * len(leaving))
+    for _, own in sorted(ops_by_task(body).items(), key=lambda item: item[0].order):
+        job = part_of_body(own, body)
+        settled = settle(
+            job, [value in weights for value in job.inputs], [False] * len(job.outputs)
+        )
         # The other jobs know this one's inputs and outputs by their old names.
         names = {new: weights.get(v, v) for v, new in zip(job.inputs, settled.inputs, strict=True)}
-        names.update(zip(settled.outputs, leaving, strict=True))
-        for op in settled.ops:
-            inputs, outputs = ([names.get(v, v) for v in vs] for vs in (op.inputs, op.outputs))
-            ops.append(op.rewired(inputs, outputs, op.tag))
+        names.update(zip(settled.outputs, job.outputs, strict=True))
+        ops += (renamed(op, names) for op in settled.ops)
     new = Program(tuple(weights.get(v, v) for v in body.inputs), tuple(ops), body.outputs)
     return replace(loop, bodies=(new,), offloaded=frozenset(in_host(body, weights)))

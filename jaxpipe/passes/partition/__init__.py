@@ -4,8 +4,8 @@ It needs ops and state with their ranks. The partitioner's `propagate` first inf
 every value from the few that the user gave. `localize` then rewrites op by op, and reshards an
 operand wherever it isn't in the layout that its op needs. If that puts reshards into a loop that
 could be made once, it runs a second time. So it does if `refine` finds cheaper places for
-reshards. The pass leaves every value with a layout, and fills in `input_layouts`, `output_layouts`
-and `unruled`.
+reshards. The pass leaves every value with a layout, and fills in `input_layouts`, `output_layouts`,
+`unruled` and `takes_room`.
 """
 
 from collections.abc import Sequence

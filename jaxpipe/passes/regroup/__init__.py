@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from jaxpipe.ir.ops import Constraint
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, prune, substitute
+from jaxpipe.ir.rewrite import Builder, prune, renamed, substitute
 from jaxpipe.partitioner.propagate import Requests, propagate
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.regroup.columns import Columns, find_columns, fused_values
@@ -90,6 +90,4 @@ def _reorder(builder: Builder, weight: Value, like: Value, columns: Columns, rea
 
 def _rename(builder: Builder, first: int, names: dict[Value, Value]) -> None:
     """Has the builder's ops from `first` on make the values that others already read."""
-    for i, op in enumerate(builder.ops[first:], first):
-        inputs, outputs = ([names.get(v, v) for v in each] for each in (op.inputs, op.outputs))
-        builder.ops[i] = op.rewired(inputs, outputs, op.tag)
+    builder.ops[first:] = [renamed(op, names) for op in builder.ops[first:]]

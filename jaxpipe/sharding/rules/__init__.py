@@ -71,7 +71,8 @@ def register_rule(
         op's shapes or parameters.
       flops: A function from an `Op` to its floating-point operations, by which the cut and the plan
         time it. Count them from the shapes of `op.inputs`, which may be one device's. Without it,
-        the primitive costs only the reading of its operands and the writing of its results.
+        the primitive costs only the reading of its operands and the writing of its results, unless
+        jaxpipe knows its work, or an earlier call gave it.
 
     Returns:
       Nothing. The rule holds for the steps that this process compiles from now on.

@@ -1,12 +1,9 @@
 """JAX's own GPU kernels: cuDNN's attention, and the product of block-scaled matrices."""
 
 from jaxpipe.ir.program import Op, Value
-from jaxpipe.ir.traits import CUDNN_ATTENTION
+from jaxpipe.ir.traits import CUDNN_ATTENTION, CUDNN_HEADS_FIRST
 from jaxpipe.sharding.rule import Factors, Rule
 from jaxpipe.sharding.rules.common import Table
-
-_HEADS_FIRST = 1
-"""JAX's number for the layout [batch, heads, time, features]. In the other, time is second."""
 
 
 def _attention(op: Op) -> Rule | None:
@@ -55,7 +52,7 @@ def _fp8_attention(op: Op) -> Rule:
 
 
 def _heads_dim(op: Op) -> int:
-    return 1 if op.params["layout"] == _HEADS_FIRST else 2
+    return 1 if op.params["layout"] == CUDNN_HEADS_FIRST else 2
 
 
 def _qkv(op: Op, row: str | None, head: str | None) -> Factors:

@@ -11,21 +11,14 @@ from jaxpipe.sharding.rule import Factor, Factors, Rule, Shard
 from jaxpipe.sharding.rules.common import Table, linear_in
 
 
-def _dot_labels(op: Op, numbers: Any) -> tuple[Factors, Factors, Factors]:
-    """The labels of a product's left operand, right operand and result.
-
-    The left operand's labels count from 0. Those that only the right one has go on from there.
-    """
-    (left_summed, right_summed), (left_batch, right_batch) = numbers
+def _dot_general(op: Op) -> Rule:
+    """The left operand's labels count from 0, and those of the right one alone go on from there."""
+    (left_summed, right_summed), (left_batch, right_batch) = op.params["dimension_numbers"]
     left = tuple(range(op.inputs[0].ndim))
     shared = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
     right = tuple([int(shared.get(d, len(left) + d)) for d in range(op.inputs[1].ndim)])
     free = [d for d in left + right if (d in left) != (d in right)]
-    return left, right, (*map(int, left_batch), *free)
-
-
-def _dot_general(op: Op) -> Rule:
-    left, right, result = _dot_labels(op, op.params["dimension_numbers"])
+    result = *map(int, left_batch), *free
     return Rule((left, right), (result,), linear=linear_in(op, (0,), (1,)))
 
 
