@@ -200,7 +200,7 @@ def test_auto_takes_the_fastest_that_fits_and_asks_lazily():
 
 def test_auto_falls_back_on_the_eager_schedule():
     costs = even_costs(4, 1)
-    too_large = choose(4, None, 8, costs, lambda table: table.splits_backward, v_shapes=True)
+    too_large = choose(4, 1, 8, costs, lambda table: table.splits_backward, v_shapes=True)
     assert too_large.name == "eager_1f1b"
     tied = choose(1, 2, 8, even_costs(1, 2, MEASURED), pytest.fail, v_shapes=True)
     assert tied.name == "interleaved"
