@@ -39,14 +39,15 @@ def test_a_layer_norm_gathers_its_split_bias(gradient, rows):
         h = jax.nn.standardize(jnp.tanh(x @ p["first"])) * p["scale"] + p["bias"]
         return jnp.mean((h @ p["second"]) ** 2)
 
-    params = {"first": normal(0, 4, 4), "second": normal(1, 4, 4)}
-    params |= {"scale": normal(2, 4), "bias": normal(3, 4)}
+    # With fewer features some row has almost no variance, and float32 loses its gradient's digits.
+    params = {"first": normal(0, 4, 16), "second": normal(1, 16, 4)}
+    params |= {"scale": normal(2, 16), "bias": normal(3, 16)}
     specs = {"first": P(), "second": P(), "scale": P("model"), "bias": P("model")}, rows
     args = params, normal(4, 8, 32, 4)
     step, _ = check(
         trained(loss_fn, gradient), jp.make_mesh(data=2, model=2), *args, in_specs=specs
     )
-    assert moved(step, *args, over="model") <= 64
+    assert moved(step, *args, over="model") <= sum(p.size for p in params.values())
 
 
 LOSSES = {
