@@ -1,13 +1,28 @@
 """The README and the pages of the manual."""
 
 import re
+import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
 
 
+def git(*arguments):
+    command = ["git", "-C", ROOT, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+
+
+def pages_of(commit):
+    """The pages of an earlier manual, named as git names them: "1e41c1d:docs/plan.md"."""
+    paths = git("ls-tree", "--name-only", commit, "README.md", "docs/").splitlines()
+    return [f"{commit}:{path}" for path in paths if path.endswith(".md")]
+
+
 def read(page):
+    """The text of one of `PAGES`, or of a page from `pages_of`."""
+    if isinstance(page, str) and ":" in page:
+        return git("show", page)
     return (ROOT / page).read_text(encoding="utf-8")
 
 

@@ -5,13 +5,18 @@ CUDA_VENV ?= $(VENV)-$(CUDA)
 # With fewer GPUs than this, test-gpu also runs as many processes, which share them.
 PROCESSES ?= 8
 
-.PHONY: test-porting test-finetuning test-gpu
+.PHONY: test-porting test-finetuning test-gpu check-released
 
 test-porting: $(PORTING_VENV)/.libraries
 	$(PORTING_VENV)/bin/python -m pytest -n 2 tests/porting $(ARGS)
 
 test-finetuning: $(VENV)/.test
 	$(BIN)/python -m pytest -s tests/multihost/test_finetuning.py $(ARGS)
+
+# Runs the code in the released manuals. It takes them from git, so it needs the history.
+check-released: $(VENV)/.test $(PORTING_VENV)/.libraries
+	$(BIN)/python -m pytest -rs tests/released/manuals.py::test_a_page_runs $(ARGS)
+	$(PORTING_VENV)/bin/python -m pytest -rs tests/released/manuals.py::test_a_port_runs $(ARGS)
 
 # It asks the driver before it installs gigabytes, and then JAX, which would fall back to the CPU.
 test-gpu:
