@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxpipe.ir import compat
@@ -118,12 +117,6 @@ def _frozen(item: Any) -> Hashable:
     except TypeError:
         return "object", id(item)
     return item
-
-
-def is_weight(value: Value) -> bool:
-    """Whether a shared input could be a weight: an array of floats, or of quantized bytes."""
-    quantized = jnp.issubdtype(value.dtype, jnp.integer) and value.dtype.itemsize == 1
-    return value.ndim > 0 and (value.is_inexact or quantized)
 
 
 def uses_axis(op: Op, axis: str | None) -> bool:

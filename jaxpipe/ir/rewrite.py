@@ -145,6 +145,16 @@ def free_values(ops: Iterable[Op]) -> list[Value]:
     return list(found)
 
 
+def inputs_behind(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
+    """What `ops` compute `values` from. A value that none of them makes stands for itself."""
+    needed = set(values)
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.outputs):
+            needed.difference_update(op.outputs)
+            needed.update(op.inputs)
+    return needed
+
+
 def part_of_body(ops: Sequence[Op], body: Program) -> Program:
     """Some ops of `body`, as a program that returns their `Result`s and what other ops read."""
     inside = set(ops)

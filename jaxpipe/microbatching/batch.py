@@ -13,13 +13,13 @@ from jax.sharding import PartitionSpec
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.tracing import Leaf
-from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.layout import Layout, ways
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import ancestors, descendants, free_values
+from jaxpipe.ir.rewrite import ancestors, descendants, free_values, inputs_behind
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
+from jaxpipe.ir.weights import is_weight
 from jaxpipe.microbatching.follow import Follower
 from jaxpipe.microbatching.lookups import OwnRows
 from jaxpipe.microbatching.splits import Rows, Splitter
@@ -173,7 +173,7 @@ class Batch:
         """
         of_batch = self.descendants(program)
         factors = (v for op in program.ops if op.holds(Trait.PRODUCT) for v in op.inputs)
-        multiplied = set(free_values(ancestors(program.ops, set(factors) - of_batch)))
+        multiplied = inputs_behind(program.ops, set(factors) - of_batch)
         constants = (op.outputs[0] for op in program.walk() if isinstance(op, Constant))
         others = [v for v in (*program.inputs, *constants) if v in self.state or v not in rows]
         others = [value for value in others if value not in self.inputs]

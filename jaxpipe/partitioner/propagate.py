@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxpipe.frontend.specs import constrained_dims
-from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, JoinStack, Scan, ShardMap, SplitStack
 from jaxpipe.ir.parts import refined, refined_dims, with_parts
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.weights import is_weight
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
 from jaxpipe.partitioner.relations import Relation, alike, find_relations

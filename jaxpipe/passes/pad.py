@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from jaxpipe.ir.layout import Dims, Layout, Sizes, ways
 from jaxpipe.ir.program import Value
+from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.rough import batch_inputs
 from jaxpipe.passes.uneven import padder_for
 
 

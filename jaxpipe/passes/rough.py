@@ -4,7 +4,6 @@ The cut, the span, the stash and the schedule must weigh what each device does, 
 pass needs their choices first. So they run the partitioner on a copy of the body, only to look.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,13 +11,14 @@ from functools import cached_property
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program, Value
-from jaxpipe.ir.rewrite import ancestors, free_values
+from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.partitioner.hand_offs import travelling_layout
 from jaxpipe.partitioner.hoisting import Room
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize_body
 from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
 from jaxpipe.partitioner.scope import Context
+from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.uneven import padder_for
 
@@ -100,30 +100,3 @@ class Rough:
     @property
     def _sizes(self) -> Sizes:
         return self._inferred.sizes
-
-
-def batch_inputs(compilation: Compilation) -> list[Value]:
-    """The inputs that hold the batch: those whose rows a loop splits.
-
-    Without a loop, the batch is guessed among the arguments whose rows are sharded, and
-    those with sharded integers, such as tokens. The guess prefers an argument that isn't state,
-    then one with few leaves, then a late one.
-    """
-    program, leaves = compilation.program, compilation.traced.leaves
-    if compilation.batch:
-        return list(compilation.batch)
-    if stacked := [value for loop in program.find(Loop) for value in loop.stacked_operands]:
-        rows = {value.shape[0] * value.shape[1] for value in stacked if value.ndim > 1}
-        around = [op for op in program.ops if not isinstance(op, Loop)]
-        sources = set(free_values(ancestors(around, stacked)))
-        return [v for v in program.inputs if v in sources and v.ndim and v.shape[0] in rows]
-    sizes = Counter(leaf.argument for leaf in leaves)
-    state = {leaves[i].argument for i in compilation.successors.values()}
-    each = zip(program.inputs, leaves, compilation.requested_inputs, strict=True)
-    sharded = {
-        leaf.argument
-        for value, leaf, layout in each
-        if layout and any(layout.dims[:1] if value.is_inexact else layout.dims)
-    }
-    best = min(sharded, key=lambda n: (n in state, sizes[n], -n), default=None)
-    return [v for v, leaf in zip(program.inputs, leaves, strict=True) if leaf.argument == best]

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Iteration, Scan
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.weights import is_weight
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.collectives import Messenger
 from jaxpipe.report.figures import Transfer

@@ -21,8 +21,8 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Role, Value
-from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.ir.scopes import declared_kernel
+from jaxpipe.ir.weights import model_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.products import model_flops
 from jaxpipe.searching.space import Space
@@ -240,11 +240,7 @@ class _Reader:
     def _add_arguments(self, loops: Sequence[Loop]) -> None:
         compilation, program = self._compilation, self._program
         shared = [value for loop in loops for value in loop.shared_operands]
-        before = [op for op in program.ops if not isinstance(op, Loop)]
-        read = {*shared, *free_values(ancestors(before, shared))}
-        if not loops:
-            heavy = [op for op in program.ops if op.is_expensive]
-            read = set(free_values(ancestors(program.ops, (), also=heavy)))
+        read = model_inputs(program)
         state = set(compilation.successors.values())
         for i, value in enumerate(program.inputs):
             name = "weights" if value in read else "moments" if i in state else "inputs"

@@ -17,8 +17,8 @@ from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Value
 from jaxpipe.passes import outline_of
+from jaxpipe.passes.batch import batch_inputs, likeliest_batch, state_arguments
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.rough import batch_inputs
 from jaxpipe.report import names
 from jaxpipe.schedules import Schedule
 from jaxpipe.searching.planner import Planner
@@ -230,13 +230,11 @@ def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes, Axe
 
 
 def _guessed_batch(traced: Compilation) -> list[Value]:
-    """Without a loop, it is taken to be the last argument with a spec that isn't state."""
+    """Without a loop, it is an argument that has a spec and isn't state."""
     leaves, specs = traced.traced.leaves, stated_specs(traced.call, traced.options)
-    state = {leaves[i].argument for i in traced.successors.values()}
     split = {leaf.argument for leaf, spec in zip(leaves, specs, strict=True) if axes_named(spec)}
-    last = max(split - state, default=None)
-    each = zip(traced.program.inputs, leaves, strict=True)
-    return [value for value, leaf in each if leaf.argument == last and value.ndim]
+    batch = likeliest_batch(traced, split - state_arguments(traced))
+    return [value for value in batch if value.ndim]
 
 
 def _factorizations(number: int, count: int) -> Iterator[tuple[int, ...]]:

@@ -12,7 +12,7 @@ from jaxpipe.ir.memories import is_offload
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Role, Value
 from jaxpipe.ir.traits import Trait
-from jaxpipe.passes.cut.forward import forms_of_weights
+from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.passes.cut.layers import layers_taken
 from jaxpipe.passes.cut.tails import find_tail
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut, compile_pattern
-from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.loop import Placement
 from jaxpipe.ir.ops import Iteration
 from jaxpipe.ir.program import Program, Value
+from jaxpipe.ir.weights import is_weight
 from jaxpipe.passes.cut.balance import balance
 from jaxpipe.passes.cut.graph import Graph, Node
 from jaxpipe.passes.cut.layers import stored_as

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from jaxpipe.ir.analysis import DisjointSets, is_weight
+from jaxpipe.ir.analysis import DisjointSets
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Checkpoint, Op, Program, Role, Value
 from jaxpipe.ir.reductions import Reduction
-from jaxpipe.ir.rewrite import descendants, prune
+from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.twins import find_twins
 
@@ -64,12 +65,6 @@ def forward_pass(loop: Loop) -> Loop:
         reductions=(Reduction.LAST,) * len(outputs),
         gradients=0,
     )
-
-
-def forms_of_weights(body: Program, shared: Sequence[Value]) -> set[Value]:
-    """The weights, and the arrays that are made from them alone. A table of constants isn't one."""
-    found = descendants(body.ops, filter(is_weight, shared)) & invariant(body.ops, shared)
-    return {value for value in found if value.ndim}
 
 
 def mirrored_steps(

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.ir.analysis import is_weight
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
+from jaxpipe.ir.weights import is_weight
 
 _KEEP_ONE_HOT = "convert_element_type", "sharding_constraint"
 

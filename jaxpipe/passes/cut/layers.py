@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpipe.ir.analysis import is_weight, literal, only_sums
+from jaxpipe.ir.analysis import literal, only_sums
 from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.primitives import split_stack_p
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, combined, descendants, rewrite
+from jaxpipe.ir.weights import is_weight
 
 
 class Piece(NamedTuple):

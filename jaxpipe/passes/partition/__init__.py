@@ -23,9 +23,9 @@ from jaxpipe.partitioner.localize import localize
 from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
 from jaxpipe.partitioner.refine import alternatives
 from jaxpipe.partitioner.scope import Context
+from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.partition.waste import warn_of_idle_axes, warn_of_small_microbatches
-from jaxpipe.passes.rough import batch_inputs
 
 
 def run(compilation: Compilation) -> Compilation:

@@ -15,7 +15,8 @@ from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import JoinStack, SplitStack
 from jaxpipe.ir.program import Program, Value
-from jaxpipe.ir.rewrite import ancestors, free_values
+from jaxpipe.ir.rewrite import inputs_behind
+from jaxpipe.ir.weights import updated_inputs
 
 _LARGEST_HYPERPARAMETER = 256
 """Entries. A constant input up to this size is on every rank, and connects nothing."""
@@ -93,12 +94,8 @@ def _hyperparameters(
     program: Program, requested: Sequence[Layout | None], successors: Mapping[int, int]
 ) -> set[Value]:
     """The small inputs that no loop reads and no op updates, such as Muon's coefficients."""
-    state = {
-        program.inputs[j]
-        for i, j in successors.items()
-        if program.outputs[i] is not program.inputs[j]
-    }
-    state.update(free_values(ancestors(program.ops, (), also=program.find(Loop))))
+    read_by_loops = (value for loop in program.find(Loop) for value in loop.inputs)
+    state = updated_inputs(program, successors) | inputs_behind(program.ops, read_by_loops)
     return {
         value
         for value, layout in zip(program.inputs, requested, strict=True)

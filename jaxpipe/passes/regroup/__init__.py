@@ -18,9 +18,9 @@ from jaxpipe.ir.ops import Constraint
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, prune, renamed, substitute
 from jaxpipe.partitioner.propagate import Requests, propagate
+from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.regroup.columns import Columns, find_columns, fused_values
-from jaxpipe.passes.rough import batch_inputs
 
 
 def run(compilation: Compilation) -> Compilation:

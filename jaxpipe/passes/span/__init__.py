@@ -13,7 +13,7 @@ from typing import Any
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values, rewrite
+from jaxpipe.ir.rewrite import Builder, free_values, inputs_behind, rewrite
 from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.padding import Gaps, Padder, Padding, first_extreme
 from jaxpipe.passes.compilation import Compilation
@@ -88,7 +88,7 @@ def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]
         dims = sorted(range(weight.ndim), key=lambda dim: (weight.shape[dim], dim), reverse=True)
         options = [_padding(weight.shape[dim], rough.parts(weight, dim), ranks) for dim in dims]
         operand = loop.operands[weight]
-        leaves = {operand, *free_values(ancestors(compilation.program.ops, [operand]))}
+        leaves = {operand, *inputs_behind(compilation.program.ops, [operand])}
         tied = [x for x in found.values() if x.length in weight.shape and leaves & {*head_leaves}]
         # Split by its width, a table serves a lookup with half the traffic, and no masks.
         only_looks_up = not any(op.holds(Trait.PRODUCT) for op in ops)

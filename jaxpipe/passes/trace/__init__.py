@@ -15,6 +15,7 @@ from jaxpipe.ir.loop import Loop, PlainLoop
 from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.program import Program, Role
 from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.weights import updated_inputs
 from jaxpipe.microbatching import Batch, microbatch
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.trace.branches import dissolve_conds
@@ -26,13 +27,12 @@ def run(compilation: Compilation) -> Compilation:
     trees = compilation.call.tree, compilation.traced.result_tree
     if count := compilation.options.microbatches:
         given = compilation.options.split_argnums
-        fed_back = find_successors(program, *trees).values()
         candidates = Batch(
             program,
             compilation.traced.leaves,
             compilation.requested_inputs,
             stated_specs(compilation.call, compilation.options),
-            {program.inputs[i] for i in fed_back} - set(program.outputs),
+            updated_inputs(program, find_successors(program, *trees)),
             None
             if given is None
             else argnums("split_argnums", given, len(compilation.call.abstract[0])),
