@@ -81,6 +81,17 @@ def cpu_with(cache, **changes):
     )
 
 
+def test_a_cpu_stores_a_residual_stream_and_doesnt_add_it_up_again():
+    def blocks(count, x, w):
+        for _ in range(count):
+            x = x + (x / jnp.abs(x).sum(-1, keepdims=True)) @ w
+        return x
+
+    args, cpu = (array(N, 64), array(64, 64)), cpu_with(cache=0)
+    one, many = (plan_of(partial(blocks, n), *args, hardware=cpu).seconds for n in (1, 12))
+    assert many == near(12 * one)
+
+
 @pytest.mark.parametrize(("arrays_held", "in_cache"), [(0.5, 0), (1.5, 2), (2.5, 5)])
 def test_a_cache_serves_the_temporaries_that_it_still_holds(arrays_held, in_cache):
     def fn(x):

@@ -83,7 +83,9 @@ def one_step(op: Scan | Loop) -> Program:
     """One step of a scan, or one micro-batch of a loop that is not pipelined."""
     body = op.body
     if isinstance(op, Scan):
-        return with_buffers(body, op.parts(body.inputs).stacked, body.outputs[op.carries :])
+        slices, results = op.parts(body.inputs).stacked, body.outputs[op.carries :]
+        key = one_step, op.consts, op.carries
+        return body.once(key, lambda: with_buffers(body, slices, results))
     added = summed_outputs(op)
     return with_buffers(body, op.sliced_inputs, (v for v in body.outputs if v not in added), added)
 

@@ -1,7 +1,11 @@
 """Which ops of a program XLA runs as one kernel, and so which values ever reach memory.
 
-Time and peak memory both follow from that. Counting every op by itself would overstate either
-several times.
+On a GPU, `tanh(x @ w + b)` is two kernels: the matmul, and one that adds and takes `tanh`. The sum
+is never stored. Time and peak memory both follow from that, and counting every op by itself would
+overstate either several times.
+
+The ops are visited last to first. Each either joins all the kernels that read it, and is then
+computed once in each of them, or becomes the *root* of a kernel of its own.
 """
 
 from collections import defaultdict
@@ -11,7 +15,7 @@ from typing import NamedTuple
 
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.traits import Trait, names_with
+from jaxpipe.ir.traits import Trait
 from jaxpipe.target.platform import Platform
 from jaxpipe.target.prepare import as_compiled
 
@@ -45,6 +49,11 @@ def is_alias(op: Op) -> bool:
     return op.has(Trait.KEEPS_ORDER) and [v.size for v in op.inputs] == [v.size for v in op.outputs]
 
 
+def fusion_of(program: Program, platform: Platform) -> "Fusion":
+    """Found once for each program, since the models of time and memory both ask."""
+    return program.once((Fusion, platform), lambda: Fusion(program, platform))
+
+
 class Fusion:
     """The kernels of a program on a platform.
 
@@ -62,7 +71,7 @@ class Fusion:
         outputs, consumers = set(program.outputs), self.program.consumers
         for op in reversed(self.program.ops):
             readers = [reader for value in op.outputs for reader in consumers[value]]
-            roots = frozenset[Op]().union(*(self._roots[reader] for reader in readers))
+            roots = frozenset[Op]().union(*map(self._roots.__getitem__, readers))
             if roots and outputs.isdisjoint(op.outputs) and self._fuses(op, roots, len(readers)):
                 self.fused.update(op.outputs)
                 self._roots[op] = roots
@@ -82,13 +91,41 @@ class Fusion:
             return False
         if not all(self._takes(root, op) for root in roots):
             return False
-        if not platform.weighs_fusions:
-            return readers == 1 or not op.has(Trait.TRANSCENDENTAL)
+        if not platform.weighs_fusions and readers > 1 and op.has(Trait.TRANSCENDENTAL):
+            return False
+        if len(roots) == 1:
+            return True
+
         # Each kernel would read the operands, in place of a result that is written only once.
         written = sum(value.nbytes for value in op.outputs)
         operands = sum(self._bytes_behind.get(value, value.nbytes) for value in op.inputs)
         read = written if op.has(Trait.SLICES) else operands
-        return len(roots) * read <= read + written * (1 + len(roots))
+        if platform.weighs_fusions:
+            return len(roots) * read <= read + written * (1 + len(roots))
+        is_unary = sum(value.size == op.outputs[0].size for value in set(op.inputs)) <= 1
+        return readers == 1 or is_unary or read <= written or not self._are_in_series(roots)
+
+    def _are_in_series(self, roots: frozenset[Op]) -> bool:
+        """Whether one of the kernels `roots` needs the result of another.
+
+        XLA then stores what both read, even on a CPU. Otherwise each block of a residual network
+        would add up the results of all blocks before it again.
+        """
+        last = max(map(self._positions.__getitem__, roots))
+        seen, pending = set[Op](), list(roots)
+        while pending:
+            for value in pending.pop().outputs:
+                for reader in self.program.consumers[value]:
+                    if reader in roots:
+                        return True
+                    if reader not in seen and self._positions[reader] < last:
+                        seen.add(reader)
+                        pending.append(reader)
+        return False
+
+    @cached_property
+    def _positions(self) -> dict[Op, int]:
+        return {op: i for i, op in enumerate(self.program.ops)}
 
     def _takes(self, root: Op, op: Op) -> bool:
         if root.has(Trait.PRODUCT) and not op.has(Trait.PRODUCT):
@@ -128,8 +165,10 @@ class Fusion:
 
     def _most_read(self, op: Op) -> int | None:
         """A limit on the bytes that `op` reads. A lookup in `tables[0]` reads only its own rows."""
-        reader, views = op, {"slice", *names_with(Trait.VIEW)}
-        while reader.name in views and reader.outputs[0] in self.fused:
+        reader = op
+        while (reader.name == "slice" or reader.has(Trait.VIEW)) and reader.outputs[
+            0
+        ] in self.fused:
             reader, *others = self.program.consumers[reader.outputs[0]]
             if others:
                 break

@@ -11,7 +11,7 @@ from jaxpipe.ir.ops import Constant, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 from jaxpipe.target.buffers import one_step
-from jaxpipe.target.kernels import Fusion, is_alias
+from jaxpipe.target.kernels import fusion_of, is_alias
 from jaxpipe.target.platform import Platform
 
 
@@ -43,7 +43,7 @@ class Gauge:
 
         XLA writes a result over an operand that nothing else needs. Constants lie in the program.
         """
-        fusion = Fusion(program, self.platform)
+        fusion = fusion_of(program, self.platform)
         ops = list(fusion.program.ops)
         fused = fusion.fused | {op.outputs[0] for op in ops if isinstance(op, Constant)}
         if self.platform.is_cpu:
@@ -83,7 +83,10 @@ class Gauge:
         """What an op needs while it runs, beside its operands and results."""
         if isinstance(op, Pipeline):
             return self.pipeline_bytes(self, op)
-        if isinstance(op, Scan | Loop):
+        if isinstance(op, Scan):
+            step = one_step(op)
+            return step.once(self, lambda: self.peak(step))
+        if isinstance(op, Loop):
             return self.peak(one_step(op))
         if not (op.bodies or any(map(self.size, op.outputs))):
             return 0

@@ -24,7 +24,7 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.cache import hits
 from jaxpipe.target.hardware import Hardware
-from jaxpipe.target.kernels import Fusion, Kernel, is_alias
+from jaxpipe.target.kernels import Kernel, fusion_of, is_alias
 from jaxpipe.target.links import SENT, Links
 from jaxpipe.target.platform import Platform
 from jaxpipe.target.prepare import Declared
@@ -89,7 +89,7 @@ class Timer:
         A `cond` counts its slowest branch, and a `while` one step. Micro-batch loops are left out,
         since their time depends on a schedule. For `kept`, see `hits`.
         """
-        kernels, cache = Fusion(program, self.platform).kernels, self.hardware.cache
+        kernels, cache = fusion_of(program, self.platform).kernels, self.hardware.cache
         cached = hits(program, kernels, cache, kept) if cache else itertools.repeat(0)
         found = list(map(self._charges, kernels, cached))
         sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
