@@ -1,7 +1,11 @@
-"""Into how many parts each dimension may be split, whether or not that many divide it.
+"""Follows a dimension through a program, and finds into how many parts each may be split.
 
-The counts spread from the user's specs, as layouts will in the partition pass. Here they only say
-what to pad, so a count that is too high costs some masks, and nothing else.
+In `logits = x @ head`, the columns of `head` and of `logits` are one dimension, since the sharding
+rule gives them one label. So are those of `softmax(logits)`, and of the gradient of `head`. If the
+user splits the columns of `head` four ways, all of these get four parts, whether or not four
+divides their length.
+
+The counts only say what to pad, so one that is too high costs some masks, and nothing else.
 """
 
 import math
@@ -11,9 +15,8 @@ from functools import cache
 
 from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.partitioner.relations import find_relations
+from jaxpipe.partitioner.relations import Relation, find_relations
 from jaxpipe.partitioner.shifts import Shift, shifts_of
-from jaxpipe.sharding.rule import Factor
 
 Dimension = tuple[Value, int]
 
@@ -36,20 +39,35 @@ def global_ops(program: Program) -> list[Op]:
     return list(found)
 
 
+def relations_by_value(program: Program) -> dict[Value, list[Relation]]:
+    """The relations that each value of `program`, or of a body in it, is part of."""
+    found = defaultdict(list)
+    for relation in dict.fromkeys(find_relations(program)):  # Ops may share a body.
+        for value in dict.fromkeys(x for x, _ in (*relation.operands, *relation.results)):
+            found[value].append(relation)
+    return found
+
+
+def same_dimension(relation: Relation, value: Value, dim: int) -> list[Dimension]:
+    """The dimensions that `relation` splits if it splits `dim` of `value`, that one included.
+
+    There are none if it can't split that one. In `x @ x`, a dimension of `x` has two labels, and
+    leads to the dimensions of both.
+    """
+    arrays, found = (*relation.operands, *relation.results), []
+    for label in (labels[dim] for array, labels in arrays if array is value):
+        for array, labels in arrays if label is not None else ():
+            found += [(array, d) for d, own in enumerate(labels) if own == label]
+    return found
+
+
 class Dimensions:
     """The counts of parts in `program`, given those of some dimensions."""
 
     def __init__(self, program: Program, given: Iterable[tuple[Dimension, int]]) -> None:
         self._parts: dict[Dimension, int] = {}
-        self._factors: dict[Dimension, list[list[Dimension]]] = defaultdict(list)
+        self._relations = relations_by_value(program)
         self._shifts: dict[Value, list[Shift]] = defaultdict(list)
-        for relation in dict.fromkeys(find_relations(program)):
-            factors: dict[Factor, list[Dimension]] = defaultdict(list)
-            for value, labels in (*relation.operands, *relation.results):
-                for dim, label in enumerate(labels):
-                    if label is not None:
-                        factors[label].append((value, dim))
-                        self._factors[value, dim].append(factors[label])
         for op in global_ops(program):
             for shift in shifts_of(op):
                 for value in (*op.inputs, *op.outputs):
@@ -82,8 +100,8 @@ class Dimensions:
         """The dimensions that are split into `parts` if `dimension` is."""
         value, dim = dimension
         length = value.shape[dim]
-        for factor in self._factors.get(dimension, ()):
-            for other, own in factor:
+        for relation in self._relations[value]:
+            for other, own in same_dimension(relation, value, dim):
                 # A gap can't be carried between unequal lengths, as through a reshape into heads.
                 if other.shape[own] == length or math.gcd(other.shape[own], length) % parts == 0:
                     yield other, own

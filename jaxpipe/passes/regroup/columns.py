@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from jaxpipe.ir.layout import Axes, ways
@@ -12,8 +12,9 @@ from jaxpipe.ir.parts import are_whole, whole_axes
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import descendants
 from jaxpipe.ir.traits import Trait
+from jaxpipe.partitioner.dimensions import Dimension, relations_by_value, same_dimension
 from jaxpipe.partitioner.propagate import Inferred
-from jaxpipe.partitioner.relations import Relation, find_relations
+from jaxpipe.partitioner.relations import Relation
 from jaxpipe.passes.regroup.order import Order, ranges_of
 
 Fused = Mapping[tuple[Value, int], tuple[int, ...]]
@@ -123,10 +124,7 @@ class _Search:
         for op in (op for body in _programs(program) for op in body.ops):
             for value in (*op.inputs, *op.outputs):
                 self.neighbours[value].append(op)
-        self.relations: dict[Value, list[Relation]] = defaultdict(list)
-        for relation in dict.fromkeys(find_relations(program)):
-            for value, _ in (*relation.operands, *relation.results):
-                self.relations[value].append(relation)
+        self.relations = relations_by_value(program)
 
     def fill(self, columns: Columns, first: Value, dim: int) -> bool:
         """Fills in `columns`, starting from a dimension of `first`, and says whether that works."""
@@ -200,9 +198,7 @@ def _ignores_order(op: Op) -> bool:
     return is_plain and (op.has(Trait.ELEMENTWISE | Trait.REARRANGES) or op.name in _REDUCING)
 
 
-def _same_factor(relation: Relation, value: Value, dim: int) -> Iterator[tuple[Value, int]]:
-    """The dimensions that `relation` pairs with `dim` of `value`, if it can be split."""
-    arrays = [*relation.operands, *relation.results]
-    labels = {factors[dim] for each, factors in arrays if each is value}
-    if len(labels) == 1 and (label := labels.pop()) is not None:
-        yield from ((each, factors.index(label)) for each, factors in arrays if label in factors)
+def _same_factor(relation: Relation, value: Value, dim: int) -> list[Dimension]:
+    """`same_dimension`, but none for an op that gives `dim` two meanings, as `x @ x` does."""
+    labels = {own[dim] for x, own in (*relation.operands, *relation.results) if x is value}
+    return same_dimension(relation, value, dim) if len(labels) == 1 else []
