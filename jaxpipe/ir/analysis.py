@@ -1,6 +1,7 @@
 """Questions about programs: what depends on what, and which ops are the same computation."""
 
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxpipe.ir import compat
+from jaxpipe.ir.control import fixed_point
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Collective, Cond, Constant, CustomDerivative, Iteration, ShardMap, While
 from jaxpipe.ir.program import Op, Program, Value
@@ -50,17 +52,18 @@ def taint(
 
 
 def _taint_loop(op: Iteration, flags: list[bool], visit: Visitor, guarded: bool) -> list[bool]:
-    """`taint` for a scan or a while loop: repeats its body until no more carries get tainted."""
-    consts, carries, stacked = op.parts(flags)
-    trips = False  # Whether the number of trips is tainted.
-    while True:
+    """`taint` for a scan or a while loop. The number of trips counts as one more carry."""
+    consts, start, stacked = op.parts(flags)
+
+    def step(known: list[bool]) -> tuple[list[bool], list[bool]]:
+        *carries, trips = known
         inputs = [*consts, *carries, *stacked]
         test = isinstance(op, While) and taint(op.test, inputs, visit, guarded or trips)[0]
         results = taint(op.body, inputs, visit, guarded or test)
-        merged = [a or b or test for a, b in zip(carries, results, strict=False)]
-        if (merged, test) == (carries, trips):
-            return [*carries, *results[len(carries) :]]
-        carries, trips = merged, test
+        return [*(flag or test for flag in results[: op.carries]), test], results[op.carries :]
+
+    (*carries, _), stacks = fixed_point([*start, False], step, operator.or_)
+    return [*carries, *stacks]
 
 
 def signature(op: Op) -> Hashable:

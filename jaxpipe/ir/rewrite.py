@@ -1,5 +1,6 @@
 """The tools that passes build programs with."""
 
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -7,6 +8,7 @@ from typing import Any
 
 from jax import lax
 
+from jaxpipe.ir.control import fixed_point, inputs_read, restricted
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.loop import Result
 from jaxpipe.ir.ops import Alias, Barrier, Cond, Mark, Scan
@@ -64,6 +66,35 @@ def rewrite_each(
 ) -> Program:
     """`rewrite`, with a rule for the ops of one class."""
     return rewrite(program, lambda builder, op: rule(builder, op) if isinstance(op, kind) else None)
+
+
+def rewrite_innermost(
+    program: Program,
+    enters: Callable[[Op], bool],
+    rule: Callable[[Builder, Op], Sequence[Value] | None],
+) -> Program | None:
+    """`rewrite`, for the ops that it `enters`, at any depth. Returns None if `rule` changes none.
+
+    An op in whose bodies something changes is left for the next call, since what the caller knows
+    about those bodies is then out of date.
+    """
+    builder, new, is_changed = Builder(), dict[Value, Value](), False
+    for original in program.ops:
+        op, results = substitute(original, new), None
+        if enters(original):
+            bodies = [rewrite_innermost(body, enters, rule) for body in op.bodies]
+            if any(bodies):
+                each = zip(bodies, op.bodies, strict=True)
+                op, is_changed = op.with_bodies(*(body or old for body, old in each)), True
+            else:
+                results = rule(builder, op)
+        if results is None:
+            builder.add(op)
+        else:
+            new.update(zip(op.outputs, results, strict=True))
+            is_changed = True
+    outputs = [new.get(value, value) for value in program.outputs]
+    return builder.program(program.inputs, outputs) if is_changed else None
 
 
 def without_aliases(program: Program) -> Program:
@@ -135,13 +166,16 @@ def ancestors(ops: Sequence[Op], wanted: Iterable[Value], also: Collection[Op] =
     return found[::-1]
 
 
-def free_values(ops: Iterable[Op]) -> list[Value]:
-    """What `ops` read and don't define, in the order of first use."""
+def free_values(ops: Iterable[Op], outputs: Iterable[Value] = ()) -> list[Value]:
+    """What `ops` read and don't define, in the order of first use, and then such `outputs`."""
     defined: set[Value] = set()
     found: dict[Value, None] = {}
     for op in ops:
-        found.update((value, None) for value in op.inputs if value not in defined)
+        for value in op.inputs:
+            if value not in defined:
+                found[value] = None
         defined.update(op.outputs)
+    found.update((value, None) for value in outputs if value not in defined)
     return list(found)
 
 
@@ -199,32 +233,22 @@ def _prune_inside(op: Scan | Cond | Barrier, used: list[bool], marks: bool) -> O
 
 
 def _prune_scan(op: Scan, used: list[bool], marks: bool) -> Op:
-    count = op.carries
-    while True:  # A carry is needed if a needed result reads it.
-        body = prune(replace(op.body, outputs=select(op.body.outputs, used)), marks=marks)
-        read = body.used
-        consts, carries, stacked = op.parts([value in read for value in body.inputs])
-        carries = [a or b for a, b in zip(carries, used, strict=False)]
-        if carries == used[:count]:
-            break
-        used = carries + used[count:]
-    keep = [*consts, *carries, *stacked]
-    return op.with_bodies(
-        replace(body, inputs=select(body.inputs, keep)),
-        inputs=select(op.inputs, keep),
-        outputs=select(op.outputs, used),
-        consts=sum(consts),
-        carries=sum(carries),
-    )
+    """A carry is needed if it is a used result, or if a step reads it to make something needed."""
+    used_stacks = used[op.carries :]
+
+    def step(carries: list[bool]) -> tuple[Sequence[bool], Program]:
+        body = _prune_to(op.body, [*carries, *used_stacks], marks)
+        return op.parts(inputs_read([body])).carries, body
+
+    carries, body = fixed_point(used[: op.carries], step, operator.or_)
+    consts, _, stacked = op.parts(inputs_read([body]))
+    return restricted(op, [body.ops], [*consts, *carries, *stacked], [*carries, *used_stacks])
 
 
 def _prune_cond(op: Cond, used: list[bool], marks: bool) -> Op:
-    bodies = [prune(replace(b, outputs=select(b.outputs, used)), marks=marks) for b in op.bodies]
-    read = {value for body in bodies for value in body.used}
-    keep = [not read.isdisjoint(same) for same in zip(*(b.inputs for b in bodies), strict=True)]
-    return replace(
-        op,
-        inputs=select(op.inputs, [True, *keep]),
-        outputs=select(op.outputs, used),
-        bodies=tuple(replace(body, inputs=select(body.inputs, keep)) for body in bodies),
-    )
+    bodies = [_prune_to(body, used, marks) for body in op.bodies]
+    return restricted(op, [body.ops for body in bodies], inputs_read(bodies), used)
+
+
+def _prune_to(body: Program, used: Sequence[bool], marks: bool) -> Program:
+    return prune(replace(body, outputs=select(body.outputs, used)), marks=marks)

@@ -2,40 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxpipe.ir.control import NEW_CONSTANT, carried, carries_of, inputs_read, rebuilt, restricted
+from jaxpipe.ir.fission import connected
 from jaxpipe.ir.layout import ways
-from jaxpipe.ir.ops import Alias, Barrier, Cond, Iteration, Scan, ShardMap, While
-from jaxpipe.ir.partitioned import Partitioned
+from jaxpipe.ir.ops import Alias, Barrier, Scan, ShardMap
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.rewrite import Builder, free_values, rewrite, select, substitute
+from jaxpipe.ir.rewrite import Builder, free_values, rewrite, rewrite_innermost, select, substitute
 from jaxpipe.microbatching.kinds import Kind, Sorting
 from jaxpipe.target.target import Target
-
-Ends = Sequence[tuple[int, Value]]
-"""Operands or results, each with the position of the old one behind it. -1 is a new constant."""
-
-
-def rebuilt(op: Op, bodies: Sequence[Program], operands: Ends, results: Ends) -> Op:
-    """`op` with other bodies. `operands` are those that they take, so without a cond's index."""
-    inputs = [*op.inputs[: isinstance(op, Cond)], *(value for _, value in operands)]
-    changes: dict[str, Any] = {"inputs": tuple(inputs), "outputs": tuple(v for _, v in results)}
-    if isinstance(op, Iteration):
-        changes["consts"] = sum(i < op.consts for i, _ in operands)
-        changes["carries"] = sum(i < op.carries for i, _ in results)
-    if isinstance(op, ShardMap):
-        changes["params"] = {
-            **op.params,
-            "jaxpr": None,
-            "in_specs": tuple(PartitionSpec() if i < 0 else op.in_specs[i] for i, _ in operands),
-            "out_specs": tuple(op.out_specs[i] for i, _ in results),
-        }
-    if isinstance(op, Partitioned):
-        op = op.without_rule()  # Its callback is for the function that it was.
-    return op.with_bodies(*bodies, **changes)
 
 
 def with_constant_carries(program: Program) -> Program:
@@ -51,14 +29,16 @@ def with_constant_carries(program: Program) -> Program:
         if not isinstance(op, Scan):
             return builder.add(op)
         body, behind = op.body, _copies(op.body)
-        ends = zip(op.parts(body.inputs).carries, body.outputs, strict=False)
-        kept = [i for i, (start, end) in enumerate(ends) if behind.get(end, end) is start]
-        order = sorted(range(len(op.inputs)), key=lambda i: i - op.consts not in kept)
-        made = [i not in kept for i in range(len(op.outputs))]
+        constant = [
+            i for i, (start, end) in enumerate(carried(op)) if behind.get(end, end) is start
+        ]
+        first = [op.consts + i for i in constant]
+        order = first + [i for i in range(len(op.inputs)) if i not in first]
+        made = [i not in constant for i in range(len(op.outputs))]
         body = Program(tuple(body.inputs[i] for i in order), body.ops, select(body.outputs, made))
-        operands = [(-1 if i - op.consts in kept else i, op.inputs[i]) for i in order]
+        operands = [(NEW_CONSTANT if i in first else i, op.inputs[i]) for i in order]
         builder.add(rebuilt(op, [body], operands, select(list(enumerate(op.outputs)), made)))
-        return [op.inputs[op.consts + i] if i in kept else y for i, y in enumerate(op.outputs)]
+        return [y if made[i] else op.inputs[op.consts + i] for i, y in enumerate(op.outputs)]
 
     return rewrite(program, rule)
 
@@ -82,51 +62,37 @@ def free_part(op: Op, sorting: Sorting) -> Op | None:
         return None
     if isinstance(op, Barrier):
         return Alias(select(op.inputs, keep), select(op.outputs, keep), op.tag)
-    read = list(map(sorting.is_free, op.body.inputs))
-    bodies = []
-    for body in op.bodies:
-        ops = filter(None, (free_part(inner, sorting) for inner in body.ops))
-        is_test = isinstance(op, While) and body is op.test
-        outputs = body.outputs if is_test else select(body.outputs, keep)
-        bodies.append(Program(select(body.inputs, read), tuple(ops), outputs))
-    operands, results = list(enumerate(op.body_operands())), list(enumerate(op.outputs))
-    return rebuilt(op, bodies, select(operands, read), select(results, keep))
+    ops = [list(filter(None, (free_part(x, sorting) for x in body.ops))) for body in op.bodies]
+    return restricted(op, ops, list(map(sorting.is_free, op.body.inputs)), keep)
 
 
 def without_late_parts(program: Program, sorting: Sorting, target: Target) -> Program | None:
     """`program`, with the innermost looped ops that have a late part split, or None if none has."""
-    is_changed = False
+
+    def enters(op: Op) -> bool:
+        return op in sorting.looped and (isinstance(op, Barrier) or op in sorting.entered)
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        nonlocal is_changed
-        old = next(olds)  # `rewrite` may give the rule a copy.
-        if old not in sorting.looped or not (isinstance(op, Barrier) or old in sorting.entered):
-            return None
-        waits = [sorting.kinds[value] is Kind.LATE for value in op.outputs]
-        bodies = [without_late_parts(body, sorting, target) for body in op.bodies]
-        if any(bodies):
-            new = (body or same for body, same in zip(bodies, op.bodies, strict=True))
-            results = builder.add(op.with_bodies(*new))
-        elif isinstance(op, Barrier) and any(waits):
-            keep = [not flag for flag in waits]
+        if isinstance(op, Barrier):
+            keep = _are_early(op.outputs, sorting)
+            if all(keep):
+                return None
             builder.add(op.rewired(select(op.inputs, keep), select(op.outputs, keep), op.tag))
-            results = tuple(
-                x if flag else y for flag, x, y in zip(waits, op.inputs, op.outputs, strict=True)
-            )
-        elif isinstance(op, Scan) and _has_late_part(op, sorting):
-            builder.ops += _two_scans(op, sorting)
-            results = op.outputs
-        elif op.bodies and _has_late_part(op, sorting):
-            builder.ops += _two_calls(op, sorting, target)
-            results = op.outputs
-        else:
+            return [
+                y if flag else x for flag, x, y in zip(keep, op.inputs, op.outputs, strict=True)
+            ]
+        if not _has_late_part(op, sorting):
             return None
-        is_changed = True
-        return results
+        builder.ops += (
+            _two_scans(op, sorting) if isinstance(op, Scan) else _two_calls(op, sorting, target)
+        )
+        return op.outputs
 
-    olds = iter(program.ops)
-    new = rewrite(program, rule)
-    return new if is_changed else None
+    return rewrite_innermost(program, enters, rule)
+
+
+def _are_early(values: Sequence[Value], sorting: Sorting) -> list[bool]:
+    return [sorting.kinds[value] is not Kind.LATE for value in values]
 
 
 def _has_late_part(op: Op, sorting: Sorting) -> bool:
@@ -139,31 +105,14 @@ def _two_scans(scan: Scan, sorting: Sorting) -> tuple[Op, Op]:
 
     For a statistic such as the root of a mean square, the loop then sums each layer's squares.
     """
-    body, kinds = scan.body, sorting.kinds
+    body = scan.body
+    early = [op for op in body.ops if op not in sorting.late]
     late = [op for op in body.ops if op in sorting.late]
-    operands, results = list(enumerate(scan.inputs)), list(enumerate(scan.outputs))
-    waits = [kinds[value] is Kind.LATE for value in scan.outputs]
-    ends: Op = Alias(select(body.outputs, waits), ())
-    read = free_values([*late, ends])
-    carries = scan.parts(body.inputs).carries
-    direct = [
-        kinds[value] is Kind.LATE or (value in read and value not in carries)
-        for value in body.inputs
-    ]
-    passed = [value for value in read if value not in select(body.inputs, direct)]
-    stacks = [(len(scan.inputs) + len(results), value.stacked(scan.length)) for value in passed]
-
-    stays = [kinds[value] is not Kind.LATE for value in body.inputs]
-    made = [not flag for flag in waits]
-    ops = tuple(op for op in body.ops if op not in sorting.late)
-    early = Program(select(body.inputs, stays), ops, (*select(body.outputs, made), *passed))
-    first = rebuilt(scan, [early], select(operands, stays), [*select(results, made), *stacks])
-
-    fresh = {value: value.fresh() for value in (*select(body.inputs, direct), *passed)}
-    *copies, ends = (substitute(op, fresh) for op in (*late, ends))
-    rest = Program(tuple(fresh.values()), tuple(copies), ends.inputs)
-    operands = [*select(operands, direct), *stacks]
-    return first, rebuilt(scan, [rest], operands, select(results, waits))
+    stays, made = _are_early(body.inputs, sorting), _are_early(scan.outputs, sorting)
+    waits = [not flag for flag in made]
+    read = set(free_values(late, select(body.outputs, waits))).difference(carries_of(scan))
+    taken = [not flag or value in read for value, flag in zip(body.inputs, stays, strict=True)]
+    return connected(restricted(scan, [early], stays, made), restricted(scan, [late], taken, waits))
 
 
 def _two_calls(op: Op, sorting: Sorting, target: Target) -> tuple[Op, Op]:
@@ -172,13 +121,12 @@ def _two_calls(op: Op, sorting: Sorting, target: Target) -> tuple[Op, Op]:
     The first op also returns what the late ops of each body read, and its other branches return
     zeros in that place. A `shard_map` returns each device's own value, along a new first dimension.
     """
-    waits = [sorting.kinds[value] is Kind.LATE for value in op.outputs]
-    stays = [sorting.kinds[value] is not Kind.LATE for value in op.body.inputs]
-    made = [not flag for flag in waits]
+    stays, made = _are_early(op.body.inputs, sorting), _are_early(op.outputs, sorting)
+    waits = [not flag for flag in made]
     lates = [[inner for inner in body.ops if inner in sorting.late] for body in op.bodies]
     passed = []
     for body, late in zip(op.bodies, lates, strict=True):
-        read = free_values([*late, Alias(select(body.outputs, waits), ())])
+        read = free_values(late, select(body.outputs, waits))
         passed += [(body, value) for value in read if value not in body.inputs]
 
     firsts, seconds = [], []
@@ -213,12 +161,5 @@ def _two_calls(op: Op, sorting: Sorting, target: Target) -> tuple[Op, Op]:
     taken = [*operands, *((len(operands), value) for value in between)]
     first = rebuilt(op, firsts, select(operands, stays), given)
     second = rebuilt(op, seconds, taken, select(results, waits))
-    return first, _without_unread_operands(second)
-
-
-def _without_unread_operands(op: Op) -> Op:
-    read = {value for body in op.bodies for value in body.used}
-    keep = [not read.isdisjoint(same) for same in zip(*(x.inputs for x in op.bodies), strict=True)]
-    bodies = [replace(body, inputs=select(body.inputs, keep)) for body in op.bodies]
-    operands = select(list(enumerate(op.body_operands())), keep)
-    return rebuilt(op, bodies, operands, list(enumerate(op.outputs)))
+    ops = [body.ops for body in seconds]
+    return first, restricted(second, ops, inputs_read(seconds), [True] * len(second.outputs))

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from jaxpipe.ir.control import links
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan
+from jaxpipe.ir.ops import Barrier, Scan
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.microbatching.splits import Rows, Splitter
@@ -57,19 +58,10 @@ class Follower:
             if isinstance(op, Barrier):
                 yield from map(self._alike, op.inputs, op.outputs)
             elif op.bodies and not isinstance(op, Loop):
-                yield from self._control_links(op)
+                yield from links(op, self._alike, self._links)
             is_plain = not (op.bodies or isinstance(op, Barrier))
             if op.outputs and (is_plain or isinstance(op, Scan | Partitioned)):
                 yield _Link(op.inputs, op.outputs, partial(self._through, op))
-
-    def _control_links(self, op: Op) -> Iterator[_Link]:
-        for body in op.bodies:
-            yield from map(self._alike, op.body_operands(), body.inputs)
-            yield from self._links(body)
-            if isinstance(op, Cond) or body is op.body:
-                yield from map(self._alike, body.outputs, op.outputs)
-        if isinstance(op, Iteration):
-            yield from map(self._alike, op.body.outputs, op.parts(op.body.inputs).carries)
 
     def _through(self, op: Op, position: int, rows: Rows) -> Sequence[Rows | None]:
         split = self._splitter.split(op, position, rows)

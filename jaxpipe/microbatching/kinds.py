@@ -6,6 +6,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from jaxpipe.ir.analysis import literal, only_rounds, program_signature
+from jaxpipe.ir.control import carried, carries_of, fixed_point
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Barrier, Collective, Cond, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
@@ -201,9 +202,8 @@ class Sorting:
         """Sorts a scan, a while loop, a cond, a call or a `shard_map`, and the ops in it."""
         inside = [value for inner in op.walk() for value in (*inner.inputs, *inner.outputs)]
         # A recurrence over the batch alone, such as a discounted return, may be needed whole.
-        carries = op.parts(op.body.inputs).carries if isinstance(op, Iteration) else ()
         are_data = all(self.kinds[value] is Kind.DATA for value in op.inputs)
-        is_recurrence = are_data and any(value in self.rows for value in carries)
+        is_recurrence = are_data and any(value in self.rows for value in carries_of(op))
         has_rows = any(value in self.rows for value in inside)
         if has_rows and not (is_recurrence and self._weights.isdisjoint(inside)):
             ends = self._sort_bodies(op, way)
@@ -228,18 +228,19 @@ class Sorting:
                 self._sort(body, way)
             return list(zip(*(body.outputs for body in op.bodies), strict=True))
 
-        carries = op.parts(op.body.inputs).carries
+        carries = carries_of(op)
         for value in carries:
             if value in self.rows and self.is_free(value):
                 self.kinds[value] = Kind.ROWS
-        while True:
-            before = [self.kinds[value] for value in carries]
+
+        def step(_: list[Kind]) -> tuple[list[Kind], None]:
             self._sort(op.body, way)
-            for start, end in zip(carries, op.body.outputs, strict=False):
+            for start, end in carried(op):
                 kind = self.kinds[start].joined(self._leaving(end, start))
                 self._pass(op, [start, end], start, kind)
-            if before == [self.kinds[value] for value in carries]:
-                break
+            return [self.kinds[value] for value in carries], None
+
+        fixed_point([self.kinds[value] for value in carries], step, Kind.joined)
         if isinstance(op, While):
             for value, like in zip(op.test.inputs, op.body.inputs, strict=True):
                 agrees = self.kinds[like] is not Kind.ROWS or self.agree(like, value)
@@ -334,7 +335,7 @@ def _is_vmapped(loop: While) -> bool:
     if (any_of := test.producers.get(test.outputs[0])) is None or any_of.name != "reduce_or":
         return False
     flags = computing(test, any_of.inputs[0])
-    for old, new in zip(loop.parts(step.inputs).carries, step.outputs, strict=True):
+    for old, new in carried(loop):
         op = step.producers.get(new)
         keeps_old = op is not None and op.name == "select_n" and op.inputs[1] is old
         if not (op and keeps_old and computing(step, op.inputs[0]) == flags):

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxpipe.frontend.meshes import under_mesh
+from jaxpipe.ir.control import stacked_results, uncarried_operands
 from jaxpipe.ir.evaluate import Env, run_op
 from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan
 from jaxpipe.ir.program import Op, Program, Value
@@ -74,11 +75,9 @@ class OwnRows:
             if isinstance(op, Barrier):
                 passed.update(zip(op.outputs, op.inputs, strict=True))
             for body in op.bodies if isinstance(op, Cond | Iteration) else ():
-                carries = op.parts(body.inputs).carries if isinstance(op, Iteration) else ()
-                pairs = zip(body.inputs, op.body_operands(), strict=True)
-                passed.update(pair for pair in pairs if pair[0] not in carries)
+                passed |= uncarried_operands(op, body)
             if isinstance(op, Scan):
-                passed.update(list(zip(op.outputs, op.body.outputs, strict=True))[op.carries :])
+                passed |= stacked_results(op)
         return passed
 
 

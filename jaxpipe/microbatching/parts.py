@@ -13,11 +13,12 @@ from jax import lax
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.analysis import literal
 from jaxpipe.ir.context import PLAIN
+from jaxpipe.ir.control import NEW_CONSTANT, carries_of, inputs_read, is_test, rebuilt
 from jaxpipe.ir.jaxprs import trace
-from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan, While
+from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, select
-from jaxpipe.microbatching.bodies import free_part, rebuilt
+from jaxpipe.microbatching.bodies import free_part
 from jaxpipe.microbatching.kinds import Kind, Sorting
 from jaxpipe.microbatching.splits import Rows, Split
 from jaxpipe.sharding.rule import Factor, Shard
@@ -168,7 +169,7 @@ class Scope:
     def _control(self, op: Op) -> None:
         """A carry or a result has one form. Any other operand is passed in each that is read."""
         sorting, outers, inners = self.sorting, op.body_operands(), op.body.inputs
-        carries = op.parts(inners).carries if isinstance(op, Iteration) else ()
+        carries = carries_of(op)
         entries: list[tuple[int, Rows | None]] = []
         for i, (outer, inner) in enumerate(zip(outers, inners, strict=True)):
             if inner in carries:
@@ -178,13 +179,11 @@ class Scope:
         exits = [self._exit(op, i) for i in range(len(op.outputs))]
         bodies = [self._body(op, body, entries, exits) for body in op.bodies]
 
-        read = {value for body in bodies for value in body.used}
-        columns = zip(*(body.inputs for body in bodies), strict=True)
-        reads_index, *are_read = (not read.isdisjoint(column) for column in columns)
+        reads_index, *are_read = inputs_read(bodies)
         keep = [
             flag or inners[i] in carries for flag, (i, _) in zip(are_read, entries, strict=True)
         ]
-        operands = [(-1, self.index)] if reads_index else []
+        operands = [(NEW_CONSTANT, self.index)] if reads_index else []
         for i, rows in select(entries, keep):
             rows = _as_in(outers[i], inners[i], rows)
             operands.append((i, self.form(outers[i], sorting.kinds[inners[i]], rows, op.tag)))
@@ -215,7 +214,7 @@ class Scope:
         inputs = [inner._define(body.inputs[i], rows) for i, rows in entries]
         for each in body.ops:
             inner.add(each)
-        if isinstance(op, While) and body is op.test:
+        if is_test(op, body):
             outputs = [inner.form(body.outputs[0], Kind.MAX, None, op.tag)]
         else:
             outputs = [

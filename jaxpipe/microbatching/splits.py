@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.analysis import only_sums
+from jaxpipe.ir.control import carried
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.ops import Collective, Constraint, Scan
 from jaxpipe.ir.partitioned import Partitioned
@@ -212,12 +213,9 @@ class Splitter:
 
     def _scan_over_rows(self, scan: Scan, position: int, rows: Rows) -> Split | None:
         """A scan whose steps take rows in turn, as `lax.map`'s do. Its carries may only sum."""
-        first, body = scan.consts + scan.carries, scan.body
-        is_stack = (
-            first <= position < len(scan.inputs) or position >= len(scan.inputs) + scan.carries
-        )
-        ends = zip(scan.parts(body.inputs).carries, body.outputs, strict=False)
-        if rows.dim or not is_stack or not all(only_sums(body, *pair) for pair in ends):
+        first, count = scan.consts + scan.carries, len(scan.inputs)
+        is_stack = first <= position < count or position >= count + scan.carries
+        if rows.dim or not is_stack or not all(only_sums(scan.body, *x) for x in carried(scan)):
             return None
         return Split(
             (None,) * first + (rows,) * len(scan.stacked_inputs),

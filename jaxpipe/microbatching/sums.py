@@ -15,10 +15,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxpipe.ir.analysis import literal, only_sums
+from jaxpipe.ir.control import carries_of, stacked_results
 from jaxpipe.ir.ops import Barrier, Iteration, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.reductions import wide
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite, select
+from jaxpipe.ir.rewrite import (
+    Builder,
+    ancestors,
+    free_values,
+    prune,
+    rewrite,
+    rewrite_innermost,
+    select,
+)
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.widen import widen
 from jaxpipe.microbatching.splits import rule_of
@@ -29,22 +38,13 @@ def scaled_after_loops(program: Program, waiting: Set[Op]) -> Program | None:
 
     An op moves out of one loop in each call, and takes along what reads it.
     """
-    is_changed = False
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        nonlocal is_changed
-        bodies = [scaled_after_loops(body, waiting) for body in op.bodies]
-        results: Sequence[Value] | None = None
-        if any(bodies):
-            new = (body or same for body, same in zip(bodies, op.bodies, strict=True))
-            results = builder.add(op.with_bodies(*new))
-        elif isinstance(op, Iteration) and op.trips and not waiting.isdisjoint(op.body.ops):
-            results = _scale_after(builder, op, waiting)
-        is_changed |= results is not None
-        return results
+        if isinstance(op, Iteration) and op.trips and not waiting.isdisjoint(op.body.ops):
+            return _scale_after(builder, op, waiting)
+        return None
 
-    new = rewrite(program, rule)
-    return new if is_changed else None
+    return rewrite_innermost(program, lambda op: bool(op.bodies), rule)
 
 
 def _scale_after(builder: Builder, loop: Iteration, waiting: Set[Op]) -> list[Value] | None:
@@ -88,7 +88,7 @@ def _added(count: int, start: Any, *others: Any) -> list[Any]:
 def _summing_chains(loop: Iteration) -> dict[int, list[Op]]:
     """For the position of each carry that the loop only adds to, the ops that it passes through."""
     body, chains = loop.body, dict[int, list[Op]]()
-    for i, value in enumerate(loop.parts(body.inputs).carries):
+    for i, value in enumerate(carries_of(loop)):
         is_tested = isinstance(loop, While) and loop.test.inputs[loop.consts + i] in loop.test.used
         if _is_float(value) and not is_tested and only_sums(body, value, body.outputs[i]):
             chains[i] = []
@@ -110,9 +110,10 @@ def _same_in_all_steps(
     for scan in earlier:
         if isinstance(scan, Scan) and not set(scan.outputs).isdisjoint(loop.stacked_inputs):
             known = _same_in_all_steps(builder, scan, ())
-            stacks = list(zip(scan.outputs, scan.body.outputs, strict=True))[scan.carries :]
-            repeated = {stack: known[value] for stack, value in stacks if value in known}
-            same |= {value: repeated[stack] for value, stack in slices if stack in repeated}
+            behind = stacked_results(scan)
+            for value, stack in slices:
+                if behind.get(stack) in known:
+                    same[value] = known[behind[stack]]
     for op in loop.body.ops:
         may_run = isinstance(loop, Scan) or op.is_harmless or op.has(Trait.PRODUCT)
         if isinstance(op, Barrier):
@@ -199,11 +200,13 @@ def _summing_terms(
         others = select(old, read)
         return *others[: loop.consts], *new, *others[loop.consts :]
 
+    dropped = {op.outputs[0]: addend for op, addend in addends.items()}
+
     def skip(_: Builder, op: Op) -> Sequence[Value] | None:
-        addend = addends.get(next(olds))  # `rewrite` may give the rule a copy.
+        addend = dropped.get(op.outputs[0]) if op.outputs else None
         return [value for value in op.inputs if value is not addend] if addend else None
 
-    olds, outputs = iter(step.ops), [*ends, *select(loop.body.outputs, kept)]
+    outputs = [*ends, *select(loop.body.outputs, kept)]
     body = rewrite(step.program(with_sums(loop.body.inputs, starts), outputs), skip)
     bodies = [prune(body, marks=True)]
     if isinstance(loop, While):

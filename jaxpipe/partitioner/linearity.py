@@ -10,11 +10,12 @@ infinite, and clipping makes an ordinary update of that. But reducing it there s
 size for every micro-batch, so `factors` looks harder for a reason why it may stay partial.
 """
 
-import itertools
+import operator
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from jaxpipe.ir.analysis import literal
+from jaxpipe.ir.control import carries_of, fixed_point
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Scan
 from jaxpipe.ir.program import Op, Program, Value
@@ -97,13 +98,13 @@ def _terms(program: Program, gradients: Iterable[Value]) -> set[Value]:
 
 def _terms_inside(op: Scan | Cond | Call, are_terms: Sequence[bool]) -> set[Value]:
     """The terms in the bodies of `op`, given which of its results are terms."""
-    while True:
-        found = set().union(*(_terms(body, select(body.outputs, are_terms)) for body in op.bodies))
-        if not isinstance(op, Scan):
-            return found
-        # The next step reads a carry too.
-        carried = [value in found for value in op.parts(op.body.inputs).carries]
-        agreed = [a and b for a, b in itertools.zip_longest(are_terms, carried, fillvalue=True)]
-        if agreed == list(are_terms):
-            return found
-        are_terms = agreed
+    count = op.carries if isinstance(op, Scan) else 0
+
+    def step(carries: list[bool]) -> tuple[list[bool], set[Value]]:
+        """A carry is a term only if the next step takes it as one too."""
+        found: set[Value] = set()
+        for body in op.bodies:
+            found |= _terms(body, select(body.outputs, [*carries, *are_terms[count:]]))
+        return [value in found for value in carries_of(op)], found
+
+    return fixed_point(are_terms[:count], step, operator.and_)[1]

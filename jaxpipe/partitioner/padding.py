@@ -17,10 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxpipe.ir.control import is_test
 from jaxpipe.ir.dtypes import has_zero
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.loop import Loop, TracedLoop
-from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Iteration, While
+from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Iteration
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction, identity_of
 from jaxpipe.ir.rewrite import Builder, prune
@@ -299,10 +300,7 @@ class Padder:
         given = [(x.gaps, x.is_zero and i not in carries) for i, x in enumerate(inputs)]
         passed = tuple(given[len(given) - len(op.body.inputs) :])
         bodies = [
-            self._body(
-                body, passed, ((),) if isinstance(op, While) and body is op.test else results
-            )
-            for body in op.bodies
+            self._body(body, passed, ((),) if is_test(op, body) else results) for body in op.bodies
         ]
         self._add(op.with_bodies(*bodies), inputs, list(map(Padded.new, op.outputs, results)))
 

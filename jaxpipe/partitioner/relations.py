@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from jaxpipe.ir.control import links
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, SplitStack
 from jaxpipe.ir.partitioned import Partitioned
@@ -55,7 +56,7 @@ def find_relations(program: Program, outer: bool = True) -> Iterator[Relation]:
         if isinstance(op, Loop):
             yield from _loop_relations(program, op)
         elif isinstance(op, Iteration | Cond | Call):
-            yield from _control_relations(op)
+            yield from links(op, partial(alike, op=op), _relations_inside)
         elif isinstance(op, Barrier | Result | Constraint):
             yield from (alike(*pair, op, outer) for pair in zip(op.inputs, op.outputs, strict=True))
         elif isinstance(op, SplitStack | JoinStack):
@@ -87,18 +88,5 @@ def _loop_relations(program: Program, loop: Loop) -> Iterator[Relation]:
     yield from (alike(*pair, loop) for pair in zip(loop.summands, loop.outputs, strict=True))
 
 
-def _control_relations(op: Iteration | Cond | Call) -> Iterator[Relation]:
-    """Relates the operands and results of a scan, a while loop or a cond to its bodies'."""
-    operands = op.body_operands()
-    for body in op.bodies:
-        yield from (alike(*pair, op) for pair in zip(operands, body.inputs, strict=True))
-        yield from body.once(find_relations, partial(_relations_inside, body))
-        if isinstance(op, Cond) or body is op.body:
-            yield from (alike(*pair, op) for pair in zip(body.outputs, op.outputs, strict=True))
-    if isinstance(op, Iteration):
-        carries = op.parts(op.body.inputs).carries
-        yield from (alike(*pair, op) for pair in zip(op.body.outputs, carries, strict=False))
-
-
 def _relations_inside(body: Program) -> list[Relation]:
-    return list(find_relations(body, outer=False))
+    return body.once(find_relations, lambda: list(find_relations(body, outer=False)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from jaxpipe.ir.control import fixed_point
 from jaxpipe.ir.jaxprs import from_jaxpr
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Cond, Constant, CustomDerivative, Iteration
@@ -109,28 +110,22 @@ class _Rewriter:
         _, values, _ = op.parts(op.inputs)
         needs = step_needs(op, needs, self.policy)
 
-        def step(carries: Kinds) -> tuple[Program, Kinds, Kinds]:
+        def step(carries: Kinds) -> tuple[Kinds, tuple[Program, Kinds]]:
             body, results = retype(op.body, [*consts, *carries, *stacked], needs, self.policy)
             held = [
                 Kind.LOW if is_activation(value, kind, need, self.policy) else kind
                 for value, kind, need in zip(values, results, needs, strict=False)
             ]
-            return body, held, results[len(held) :]
+            return held, (body, results[op.carries :])
 
-        carries = [
+        start = [
             input_kind(value) if kind is Kind.CONSTANT else kind
             for value, kind in zip(values, initial, strict=True)
         ]
-        carries = [
-            after if after is Kind.LOW and before is not Kind.HUGE else before
-            for before, after in zip(carries, step(carries)[1], strict=True)
-        ]
-        while True:
-            body, returned, outputs = step(carries)
-            risen = [max(pair) for pair in zip(carries, returned, strict=True)]
-            if risen == carries:
-                break
-            carries = risen
+        for i, after in enumerate(step(start)[0]):
+            if after is Kind.LOW and start[i] is not Kind.HUGE:
+                start[i] = Kind.LOW
+        carries, (body, outputs) = fixed_point(start, step, max)
 
         operands, results = [*consts, *carries, *stacked], [*carries, *outputs]
         tests = [retype(test, operands, [Need()], self.policy)[0] for test in op.bodies[:-1]]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from jaxpipe.ir.analysis import signature
+from jaxpipe.ir.control import stacked_results
 from jaxpipe.ir.invariants import invariant, movable, without_barriers_on_weights
 from jaxpipe.ir.ops import Barrier, Scan
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
@@ -50,7 +51,7 @@ def with_shared_weights(
     """
     body = without_barriers_on_weights(body, shared)
     twins, can_move = find_twins(body, shared), movable(body.ops, shared, active)
-    stacks = {value for scan in body.find(Scan) for value in scan.outputs[scan.carries :]}
+    stacks = {value for scan in body.find(Scan) for value in stacked_results(scan)}
     forward = {v for op in body.ops if op.tag.role is not Role.BACKWARD for v in op.outputs}
     constants = invariant(body.ops, ())
     early = forward.union(shared, constants)

@@ -8,11 +8,20 @@ from functools import partial
 from jax import ad_checkpoint
 
 from jaxpipe.frontend.options import Remat
+from jaxpipe.ir.fission import connected
 from jaxpipe.ir.loop import Loop, PlainLoop, Result
 from jaxpipe.ir.memories import change_memory
 from jaxpipe.ir.ops import Barrier, Scan
 from jaxpipe.ir.program import Op, Program, Role, Value
-from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, rewrite, substitute
+from jaxpipe.ir.rewrite import (
+    Builder,
+    alike_once,
+    ancestors,
+    free_values,
+    prune,
+    rewrite,
+    substitute,
+)
 from jaxpipe.passes.differentiate.policies import ends_in_one_job, verdict_on
 
 
@@ -85,12 +94,9 @@ def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
     again: list[Op] = []
     for op in ops:
         if isinstance(op, Scan) and callable(remat):
-            saving, repeating, saved = op.body.once(
-                (_to_repeat, remat, op.carries), partial(_split, op, remat)
-            )
-            stacks = tuple(value.stacked(op.length) for value in saved)
-            first.append(op.with_bodies(saving, outputs=op.outputs + stacks))
-            again.append(op.with_bodies(repeating, inputs=op.inputs + stacks))
+            saving, repeating = alike_once([op], (_split, remat), partial(_split, op, remat))
+            first.append(saving)
+            again.append(repeating)
         elif isinstance(verdict := verdict_on(op, remat), ad_checkpoint.Offloadable):
             offloads = [change_memory(value, True, op.tag) for value in op.outputs]
             first += [op, *offloads]
@@ -103,15 +109,14 @@ def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
     return first, again
 
 
-def _split(scan: Scan, remat: Remat) -> tuple[Program, Program, list[Value]]:
-    """A body that also returns what `remat` saves, one that takes those values, and the values."""
+def _split(scan: Scan, remat: Remat) -> tuple[Scan, Scan]:
+    """A scan that also stacks what `remat` saves, and one that gives the same results from that."""
     body = scan.body
     first, again = _to_repeat(body.ops, remat)
-    again = ancestors(again, body.outputs)
-    made = {*body.inputs, *(value for op in again for value in op.outputs)}
-    saved = [v for v in dict.fromkeys((*free_values(again), *body.outputs)) if v not in made]
-    builder, inputs = Builder(), [value.fresh() for value in (*body.inputs, *saved)]
-    repeated = Program((*body.inputs, *saved), tuple(again), body.outputs)
-    outputs = builder.inline(repeated, inputs, partial(replace, rematerialized=True))
-    saving = Program(body.inputs, tuple(first), (*body.outputs, *saved))
-    return saving, builder.program(inputs, outputs), saved
+    saving, repeating = connected(
+        scan.with_bodies(body.with_ops(first)),
+        scan.with_bodies(body.with_ops(ancestors(again, body.outputs))),
+    )
+    builder, inputs = Builder(), repeating.body.inputs
+    outputs = builder.inline(repeating.body, inputs, partial(replace, rematerialized=True))
+    return saving, repeating.with_bodies(builder.program(inputs, outputs))

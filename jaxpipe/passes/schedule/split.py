@@ -6,12 +6,13 @@ at hand.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 
+from jaxpipe.ir.control import restricted, stacked_results
+from jaxpipe.ir.fission import connected
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Role, Value
-from jaxpipe.ir.rewrite import alike_once, free_values, prune, substitute
+from jaxpipe.ir.rewrite import alike_once, prune
 from jaxpipe.ir.traits import Trait
 
 
@@ -72,38 +73,16 @@ def _is_heavy(op: Op) -> bool:
 def _split_scan(scan: Scan, urgent: Collection[Value]) -> tuple[Op, ...]:
     """Splits a backward scan in two: its recurrence, and a map over the layers' weight gradients.
 
-    The first scan stacks what the second needs of each step. If no op can wait, `scan` is returned
-    alone.
+    If no op can wait, `scan` is returned alone.
     """
-    body, count = scan.body, scan.carries
-    results = list(zip(body.outputs, scan.outputs, strict=True))
-    awaited = [inner for i, (inner, outer) in enumerate(results) if i < count or outer in urgent]
+    body = scan.body
+    awaited = list(body.outputs[: scan.carries])
+    awaited += [inner for outer, inner in stacked_results(scan).items() if outer in urgent]
     early, late = _split(body.ops, awaited)
-    if not (late and count):
+    if not (late and scan.carries):
         return (scan,)
 
     delayed = {value for op in late for value in op.outputs}
-    consts, _, stacked = map(dict, scan.parts(list(zip(body.inputs, scan.inputs, strict=True))))
-    read = free_values(late)
-    passed = {
-        value: value.stacked(scan.length)
-        for value in read
-        if value not in consts and value not in stacked
-    }
-    inner, outer = zip(*(p for p in results if p[0] not in delayed), *passed.items(), strict=True)
-    first = replace(scan, outputs=outer, bodies=(Program(body.inputs, tuple(early), inner),))
-
-    read.sort(key=lambda value: value not in consts)
-    fresh = {value: value.fresh() for value in read}
-    inner, outer = zip(*(pair for pair in results if pair[0] in delayed), strict=True)
-    mapped = Program(tuple(fresh.values()), tuple(substitute(op, fresh) for op in late), inner)
-    second = replace(
-        scan,
-        inputs=tuple((consts | stacked | passed)[value] for value in read),
-        outputs=outer,
-        consts=sum(value in consts for value in read),
-        carries=0,
-        bodies=(mapped,),
-        effect=False,
-    )
-    return first, second
+    waits, count = [value in delayed for value in body.outputs], len(body.inputs)
+    first = restricted(scan, [early], [True] * count, [not flag for flag in waits])
+    return connected(first, restricted(scan, [late], [False] * count, waits))

@@ -9,11 +9,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
+from jaxpipe.ir.control import stacked_results, uncarried_operands
+from jaxpipe.ir.fission import connected
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Task, ops_by_task
-from jaxpipe.ir.ops import Alias, Scan
+from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import Builder, alike_once, ancestors, free_values, prune, substitute
+from jaxpipe.ir.rewrite import (
+    Builder,
+    alike_once,
+    ancestors,
+    free_values,
+    prune,
+    select,
+    substitute,
+)
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.schedule.mincut import values_to_remake
 from jaxpipe.target.timer import Timer
@@ -99,19 +109,20 @@ def _thin_job(
         {producers[value] for value in remade if value in producers}, key=order.__getitem__
     )
     role, chunk = job[0].tag.role, task.chunk
-    return _with_copies(job, again, remade, lambda tag: replace(tag, role=role, chunk=chunk))
+    copies, new = _copies(again, remade, lambda tag: replace(tag, role=role, chunk=chunk))
+    return [*copies, *(substitute(op, new) for op in job)]
 
 
-def _with_copies(
-    ops: Sequence[Op], again: Sequence[Op], remade: Collection[Value], retag: Callable[[Tag], Tag]
-) -> list[Op]:
-    """`ops`, reading the `remade` values from copies of the ops in `again`."""
+def _copies(
+    ops: Sequence[Op], remade: Collection[Value], retag: Callable[[Tag], Tag]
+) -> tuple[list[Op], dict[Value, Value]]:
+    """Copies of `ops`, and the copy of each `remade` value, which they read in its place."""
     builder = Builder()
     new: dict[Value, Value] = {}
-    for op in again:
+    for op in ops:
         copies = builder.copy(op, [new.get(value, value) for value in op.inputs], retag(op.tag))
         new.update(pair for pair in zip(op.outputs, copies, strict=True) if pair[0] in remade)
-    return [*builder.ops, *(substitute(op, new) for op in ops)]
+    return builder.ops, new
 
 
 def _thin_scans(
@@ -135,14 +146,10 @@ def _thin_pair(
     early: Scan, late: Scan, same: Collection[Value], scales: Scales
 ) -> tuple[Scan, Scan]:
     """The two scans, with `early` stacking only what `late` had better not compute again."""
-    source, count = early.body, early.carries
-    behind = dict(zip(early.outputs[count:], source.outputs[count:], strict=True))
-    consts, carries, stacked = late.parts(list(zip(late.body.inputs, late.inputs, strict=True)))
-    needed = {inner: behind[outer] for inner, outer in stacked if outer in behind}
-    given_consts, _, given_stacked = map(
-        dict, early.parts(list(zip(source.inputs, early.inputs, strict=True)))
-    )
-    given = given_consts | given_stacked
+    source, behind = early.body, stacked_results(early)
+    slices = zip(late.parts(late.body.inputs).stacked, late.stacked_inputs, strict=True)
+    needed = {inner: behind[outer] for inner, outer in slices if outer in behind}
+    given = uncarried_operands(early, source)
     free = invariant(source.ops, [inner for inner, outer in given.items() if outer in same])
 
     def made_from(value: Value) -> Sequence[Value] | None:
@@ -159,36 +166,14 @@ def _thin_pair(
 
     remade = values_to_remake(needed.values(), made_from, price, effort)
     again = [op for op in source.ops if not remade.isdisjoint(op.outputs)]
-    reading = [substitute(op, needed) for op in late.body.ops]
-    # The body's outputs are renamed along with the ops, as the operands of an op that is dropped.
-    ends: Op = Alias(tuple(needed.get(v, v) for v in late.body.outputs), ())
-    *ops, ends = _with_copies([*reading, ends], again, remade, lambda tag: tag)
-    ops = ancestors(ops, ends.inputs, also=[op for op in ops if op.effect])
+    copies, new = _copies(again, remade, lambda tag: tag)
 
-    # What `late` still reads of `early`'s body becomes a constant or a stacked input of its own.
-    kept = [v for v in free_values([*ops, ends]) if v in source.producers or v in source.inputs]
-    saved = {inner: outer for outer, inner in behind.items()} | given_stacked
-    more = {
-        value: value.stacked(early.length)
-        for value in kept
-        if value not in saved and value not in given_consts
-    }
-    fresh = {value: value.fresh() for value in kept}
-    consts = [*consts, *((fresh[v], given_consts[v]) for v in kept if v in given_consts)]
-    stacked = [pair for pair in stacked if pair[0] not in needed]
-    stacked += [(fresh[v], (saved | more)[v]) for v in kept if v not in given_consts]
-    inner, outer = zip(*consts, *carries, *stacked, strict=True)
-    ops = [substitute(op, fresh) for op in ops]
-    return (
-        replace(
-            early,
-            outputs=(*early.outputs, *more.values()),
-            bodies=(replace(source, outputs=(*source.outputs, *more)),),
-        ),
-        replace(
-            late,
-            inputs=outer,
-            consts=len(consts),
-            bodies=(Program(inner, tuple(ops), substitute(ends, fresh).inputs),),
-        ),
-    )
+    # `late` drops the stacks of `early`, and reads its values or their copies instead.
+    names = {inner: new.get(value, value) for inner, value in needed.items()}
+    ops = [*copies, *(substitute(op, names) for op in late.body.ops)]
+    outputs = tuple(names.get(value, value) for value in late.body.outputs)
+    ops = ancestors(ops, outputs, also=[op for op in ops if op.effect])
+    keep = [value not in needed for value in late.body.inputs]
+    body = Program(select(late.body.inputs, keep), tuple(ops), outputs)
+    late = late.with_bodies(body, inputs=select(late.inputs, keep))
+    return connected(early, late, {inner: outer for outer, inner in behind.items()})
