@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxpipe.backend.places import read_block
 from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
@@ -36,6 +38,8 @@ def adapt_to_cpus(program: Program, pipe_axis: str | None, in_loop: bool = False
         if in_loop and isinstance(op, Reshard) and op.axes == (pipe_axis,):
             is_small = sum(value.nbytes for value in op.inputs) <= _MOST_EXCHANGED
             return op.specialized(_OneRoundReshard) if is_small else op
+        if not in_loop and type(op) is Reshard and len(op.inputs) > 1:
+            return op.specialized(_HiddenOffsetsReshard)
         if isinstance(op, Barrier) and compat.CPU_DROPS_BARRIERS:
             return op.specialized(_ArithmeticBarrier)
         return op.specialized(_WeightGradientProduct) if _contracts_rows(op) else op
@@ -53,6 +57,19 @@ class _OneRoundReshard(Reshard):
         with jax.named_scope(ALL_REDUCE_SCOPE):
             terms = lax.all_to_all(lax.broadcast(x, [lax.axis_size(axes)]), axes, 0, 0)
         return reduce({"sum": lax.add, "max": lax.max, "min": lax.min}[combine], terms)
+
+
+class _HiddenOffsetsReshard(Reshard):
+    """A merged reshard whose results are read at offsets that XLA takes for variables.
+
+    XLA fuses each gradient's slice into the optimizer's kernels, and compiles equal kernels once.
+    With a constant offset in each, no two layers' kernels would be equal.
+    """
+
+    def split(self, joined: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        starts = lax.optimization_barrier(list(np.cumsum([0, *sizes[:-1]], dtype=np.int32)))
+        each = zip(starts, sizes, strict=True)
+        return [read_block(joined, [np.int32(0), start], (len(joined), n)) for start, n in each]
 
 
 class _ArithmeticBarrier(Barrier):

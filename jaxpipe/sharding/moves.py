@@ -68,7 +68,9 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
     return _extreme(x, move.axes, move.source.combine, reduce)
 
 
-def apply_together(moves: Sequence[Move], xs: Sequence[Any], reduce: AllReduce) -> list[Any]:
+def apply_together(
+    moves: Sequence[Move], xs: Sequence[Any], reduce: AllReduce, split: Callable[..., Any]
+) -> list[Any]:
     """Runs all-reduces, gathers or reduce-scatters over the same axes as one collective."""
     kind, axes = moves[0].kind, moves[0].axes
     if kind == "psum_scatter":
@@ -80,7 +82,7 @@ def apply_together(moves: Sequence[Move], xs: Sequence[Any], reduce: AllReduce) 
     flat = jnp.concatenate([jnp.reshape(x, (rows, n)) for x, n in zip(xs, sizes, strict=True)], 1)
     collective = partial(getattr(lax, kind), tiled=True)
     moved = reduce(flat, axes, "sum") if kind == "psum" else _over(axes, collective, flat)
-    each = zip(moves, lax.split(moved, sizes, 1), shapes, strict=True)
+    each = zip(moves, split(moved, sizes), shapes, strict=True)
     if kind != "all_gather":
         return [x.reshape(shape) for _, x, shape in each]
     return [_join(x.reshape(len(x), *shape), axes, _moved(m.source, axes)) for m, x, shape in each]

@@ -90,11 +90,15 @@ class Reshard(Collective):
     def all_reduce(self, x: Any, axes: Axes, combine: str) -> Any:
         return all_reduce(x, axes, combine)
 
+    def split(self, joined: Any, sizes: Sequence[int]) -> Sequence[Any]:
+        """Each operand's columns of the matrix in which several have travelled."""
+        return lax.split(joined, sizes, 1)
+
     def run(self, *args: Any) -> Sequence[Any]:
         if not self.outputs[0].size:  # XLA refuses some collectives of nothing.
             return [jnp.zeros(*value.type) for value in self.outputs]
         if len(args) > 1:
-            return apply_together(self.moves, args, self.all_reduce)
+            return apply_together(self.moves, args, self.all_reduce, self.split)
         return [apply(self.moves[0], args[0], self.all_reduce)]
 
     def shown(self) -> Mapping[str, Any]:
