@@ -1,4 +1,4 @@
-.PHONY: bench-torch bench-plot bench-partitioners
+.PHONY: bench-torch bench-plot bench-partitioners bench-first-call
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -13,3 +13,7 @@ bench-plot: $(VENV)/.bench
 # make bench-partitioners ARGS="--seeds 0:200"
 bench-partitioners: $(VENV)/.base
 	$(BIN)/python -m benchmarks.partitioners $(ARGS)
+
+# make bench-first-call ARGS="--layers 12 --ways place"
+bench-first-call: $(VENV)/.base
+	$(BIN)/python -m benchmarks.first_call $(ARGS)

@@ -34,6 +34,8 @@ OPTIMIZER = optax.sgd(0.1, momentum=0.9)
 def make_state():
     """Layer 0 has no partner of its shape, so other ranks hold padding. Gains are weakly typed."""
     params = jax.tree.map(lambda x: 2 * jnp.asarray(x), mlp([4] + [8] * 8))
+    for layer, key in zip(params, jax.random.split(jax.random.key(1), 8), strict=True):
+        layer["b"] = 0.1 * jax.random.normal(key, layer["b"].shape)
     extras = {"key": jax.random.key(0), "count": 0, "gain": jnp.full(8, 1.0)}
     return params, OPTIMIZER.init(params), extras
 
