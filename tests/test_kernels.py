@@ -167,6 +167,21 @@ def test_autocast_names_the_way_out_if_it_cannot_reach_the_call(cudnn):
         jp.autocast(bound, jnp.bfloat16)(*[normal(0, 1, TIME, HEADS, FEATURES)] * 3)
 
 
+def test_autocast_traces_once_and_leaves_other_errors_alone(cudnn):
+    traces, before, x = [], jax.nn.dot_product_attention, normal(0, 1, TIME, HEADS, FEATURES)
+
+    def fn(x, keys):
+        traces.append(1)
+        return attend(x, keys, keys)
+
+    jax.eval_shape(jp.autocast(jp.autocast(fn, HALF), HALF), x, x)
+    assert traces == [1]
+    with pytest.raises(ValueError, match="shape") as caught:
+        jp.autocast(fn, HALF)(x, x[..., :1])
+    assert not isinstance(caught.value, jp.JaxpipeError)
+    assert jax.nn.dot_product_attention is before
+
+
 def runs_scaled_products():
     x, scales = jnp.ones((1, 1, 32)), jnp.ones((1, 1, 1))
     try:

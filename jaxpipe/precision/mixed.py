@@ -15,7 +15,7 @@ from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.ops import Constant, Mark, Scan
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import Builder, descendants, free_values, substitute
-from jaxpipe.precision.attention import trace_with_attention
+from jaxpipe.precision.attention import casting_attention
 from jaxpipe.precision.casts import place_casts
 from jaxpipe.precision.kinds import input_kind
 from jaxpipe.precision.policy import Policy
@@ -72,7 +72,9 @@ def autocast(
             returned.extend(jax.tree.flatten(fn(*args, **kwargs)))
             return list(filter(_is_array, returned[0]))
 
-        program, arrays = _lift_arguments(read(trace_with_attention(traced, policy.dtype)), leaves)
+        with casting_attention(policy.dtype):
+            jaxpr = jax.make_jaxpr(traced)()
+        program, arrays = _lift_arguments(read(jaxpr), leaves)
         kinds = [input_kind(value) for value in program.inputs]
         program = place_casts(retype_inside(program, kinds, policy), policy.dtype)
         results = iter(evaluate(_with_anchored_marks(program, program.inputs), *arrays))
