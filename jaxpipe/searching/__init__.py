@@ -31,11 +31,10 @@ def find_candidates(request: Request, time_limit: float, progress: bool) -> Cand
     try:
         space = Space(Planner(request, budget))
     except (JaxpipeError, ValueError) as error:
-        if "mesh" in str(error):
-            error.add_note(
-                f"The search makes the meshes, with the axes {request.axes}. Name any other in "
-                "sizes, and leave mesh= out of a shard_map."
-            )
+        error.add_note(
+            f"If this is about the mesh: the search makes it, with the axes {request.axes}. Name "
+            "any other in sizes, and leave mesh= out of a shard_map."
+        )
         raise
     if not (settings := list(space.settings(request.devices))):
         raise space.why_empty()
