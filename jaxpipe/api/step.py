@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxpipe.api.stages import Lowered
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.marked import static_and_donated
-from jaxpipe.frontend.meshes import specs_in_types, trace_for, under_mesh
+from jaxpipe.frontend.meshes import ambient_choices, specs_in_types, trace_under, under_mesh
 from jaxpipe.frontend.options import Cut, Gather, Options, Remat, Span
 from jaxpipe.frontend.tracing import Call, describe_call, with_arguments
 from jaxpipe.ir.layout import Layout
@@ -211,7 +211,8 @@ class Step:
                 f"init takes a function that makes the state, not a {type(make).__name__}. For "
                 "state that exists already, use step.place."
             )
-        program, made, _ = trace_for(self._options.target, make)
+        target = self._options.target
+        program, made, _ = trace_under(ambient_choices(target), make, (), target.platform.name)
         if type(made) not in (tuple, list):
             raise JaxpipeError(
                 f"make returned a {type(made).__name__}. It must return a tuple of the step's "

@@ -1,6 +1,12 @@
-"""The ambient mesh under which a user's function is traced.
+"""Tracing a user's function under an ambient mesh with which it works.
 
-JAX writes that mesh into the type of every value, but the emitted program runs under another, whose
+No one mesh serves all code. On a mesh with Explicit axes, `table[tokens]` with split `tokens` makes
+JAX ask for an `out_sharding`, so code written for one device needs the axes to be Auto. Code that
+passes `out_sharding` needs them Explicit. A Flax model whose annotations name other axes needs no
+mesh at all. Only running the code tells which it is, so `ambient_choices` lists the meshes in
+order, and `trace_under` takes the first that works. Most steps are traced only once.
+
+JAX writes the mesh into the type of every value, but the emitted program runs under another, whose
 axes are manual. Importing a jaxpr drops those types, and so lets the program be staged there.
 """
 
@@ -25,12 +31,19 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.target.target import Target
 
 
+class Ambient(NamedTuple):
+    """An ambient mesh, and the Explicit axes to put in each argument's type, if any."""
+
+    mesh: AbstractMesh | None
+    specs: tuple[PartitionSpec, ...] = ()
+
+
 class Imported(NamedTuple):
-    """A function's program, its abstract result, and the ambient mesh that it was traced under."""
+    """A function's program, its abstract result, and what it was traced under."""
 
     program: Program
     result: Any
-    mesh: AbstractMesh | None
+    ambient: Ambient
 
 
 @contextlib.contextmanager
@@ -44,45 +57,49 @@ def specs_in_types(leaves: Sequence[Any], target: Target) -> list[PartitionSpec]
     """The axes in each leaf's type, as `jax.jit` would see them. Only Explicit ones are there."""
     if not target.mesh.explicit_axes:
         return []
+    specs = []
+    for leaf in leaves:
+        entries = compat.spec_entries(jax.typeof(leaf).sharding.spec) if target.layout(leaf) else ()
+        specs.append(Layout(tuple(map(entry_axes, entries))).spec)
+    return specs
 
-    def spec_of(leaf: Any) -> PartitionSpec:
-        dims = tuple(map(entry_axes, compat.spec_entries(jax.typeof(leaf).sharding.spec)))
-        return Layout(dims).spec if target.layout(leaf) else PartitionSpec()
 
-    return list(map(spec_of, leaves))
-
-
-def trace_for(
-    target: Target,
-    fn: Callable[..., Any],
-    args: Sequence[Any] = (),
-    specs: Sequence[PartitionSpec] = (),
-    will_be_cut: bool = False,
-) -> Imported:
-    """Traces `fn` under the first ambient mesh with which that works.
-
-    1. If `specs` name Explicit axes, the target's mesh, with `specs` in the types of `args`. Code
-       can read those types, so it must see what it would under `jax.jit`. Then the same without
-       the pipe axis, over which an earlier step may have split a stack of layers.
-    2. That mesh with Auto axes. A constraint or a `shard_map` can name them, and JAX doesn't ask
-       for an `out_sharding` anywhere.
-    3. That mesh with its own types of axes, for code that passes `out_sharding`.
-    4. No mesh. Flax needs that if its annotations name axes that this mesh lacks, and so does a
-       primitive with an opaque jaxpr, which would keep the mesh in its types.
-
-    If the program `will_be_cut` into micro-batches, it keeps the marks that a loop has a use for.
-    """
+def ambient_choices(target: Target, specs: Sequence[PartitionSpec] = ()) -> list[Ambient]:
+    """What to trace under, in order, for arguments whose types have `specs`."""
     own = target.mesh.abstract_mesh
-    auto = own.update(axis_types=(AxisType.Auto,) * len(own.axis_names))
-    tries = [(mesh, args) for mesh in dict.fromkeys([auto, own, None])]
+    choices = []
     if any(map(any, specs)):
-        in_rank = [Layout(tuple(map(entry_axes, x))).without(target.pipe_axis).spec for x in specs]
-        for types in dict.fromkeys([tuple(in_rank), tuple(specs)]):
-            each = zip(args, types, strict=True)
-            tries.insert(0, (own, [x.update(sharding=NamedSharding(own, s)) for x, s in each]))
+        # Code can read its arguments' types, so it must first see what it would under `jax.jit`.
+        choices.append(Ambient(own, tuple(specs)))
+        # An earlier step may have split a stack of layers over the ranks, which `scan` refuses.
+        layouts = [Layout(tuple(map(entry_axes, spec))) for spec in specs]
+        choices.append(Ambient(own, tuple(x.without(target.pipe_axis).spec for x in layouts)))
+    auto = own.update(axis_types=(AxisType.Auto,) * len(own.axis_names))
+    choices += Ambient(auto), Ambient(own), Ambient(None)
+    return list(dict.fromkeys(choices))
+
+
+def trace_under(
+    choices: Sequence[Ambient],
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    platform: str,
+    keep_marks: bool = False,
+) -> Imported:
+    """The program of `fn` for `platform`, under the first of `choices` with which it traces.
+
+    A primitive with an opaque jaxpr would keep a mesh in its types, so it works only without one.
+    With `keep_marks`, the program keeps the boundaries and names that a micro-batch loop reads.
+    """
     failures: list[Exception] = []
     opaque = None
-    for mesh, given in tries:
+    for ambient in choices:
+        mesh, given = ambient.mesh, list(args)
+        if mesh is not None:
+            if opaque:
+                continue
+            for i, spec in enumerate(ambient.specs):
+                given[i] = given[i].update(sharding=NamedSharding(mesh, spec))
         with under_mesh(mesh):
             try:
                 jaxpr, result = jax.make_jaxpr(fn, return_shape=True)(*given)
@@ -91,13 +108,13 @@ def trace_for(
             except Exception as error:  # JAX's complaints about a mesh have no type of their own.
                 failures.append(error)
                 continue
-            platform = target.platform.name
-            program = from_jaxpr(jaxpr, final=True, platform=platform, keep_names=will_be_cut)
-            program = prune(program, marks=will_be_cut)
+            program = from_jaxpr(jaxpr, final=True, platform=platform, keep_names=keep_marks)
+            program = prune(program, marks=keep_marks)
         if mesh is None:
             _refuse_meshes_inside(program)
-        if mesh is None or (opaque := next(_opaque_ops(program), None)) is None:
-            return Imported(program, result, mesh)
+        elif opaque := next(_opaque_ops(program), None):
+            continue
+        return Imported(program, result, ambient)
     if opaque:
         raise JaxpipeError(
             f"{opaque.name} can't run in a step that needs an ambient mesh. Wrap it in a "
@@ -116,16 +133,21 @@ def _users_lines(error: Exception) -> list[int]:
 
 
 def _refuse_meshes_inside(program: Program) -> None:
-    def names(params: Any) -> Iterator[str]:
-        for eqn in (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in jaxpr.eqns):
-            yield from (eqn.primitive.name, *names(eqn.params))
-
     for op in _opaque_ops(program):
-        for name in sorted({"shard_map", "sharding_constraint"}.intersection(names(op.params))):
-            raise JaxpipeError(
-                f"jaxpipe can't follow a {name} inside {op.name}. Move it out of that function.",
-                where=op.tag.where,
-            )
+        for name in _primitives_in(op.params):
+            if name in ("shard_map", "sharding_constraint"):
+                raise JaxpipeError(
+                    f"jaxpipe can't follow a {name} inside {op.name}. Move it out of that "
+                    "function.",
+                    where=op.tag.where,
+                )
+
+
+def _primitives_in(params: Any) -> Iterator[str]:
+    for jaxpr in core.jaxprs_in_params(params):
+        for eqn in jaxpr.eqns:
+            yield eqn.primitive.name
+            yield from _primitives_in(eqn.params)
 
 
 def _opaque_ops(program: Program) -> Iterator[Op]:
@@ -138,5 +160,6 @@ def _opaque_ops(program: Program) -> Iterator[Op]:
         is_reducer = op.has(Trait.SCATTERS | Trait.REDUCES) or op.name == "select_and_scatter"
         if not (op.bodies or is_reducer) and any(core.jaxprs_in_params(op.params)):
             yield op
-        for body in () if isinstance(op, ShardMap) else op.bodies:
-            yield from _opaque_ops(body)
+        if not isinstance(op, ShardMap):
+            for body in op.bodies:
+                yield from _opaque_ops(body)

@@ -14,7 +14,7 @@ from jax.tree_util import GetAttrKey
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.frontend.feedback import find_successors
 from jaxpipe.frontend.marked import Key, Marked
-from jaxpipe.frontend.meshes import trace_for
+from jaxpipe.frontend.meshes import Ambient, ambient_choices, trace_under
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.settings import Settings, current_settings, is_debugging
 from jaxpipe.ir.memories import HOST_KIND, copied, is_host_type, is_offload
@@ -118,7 +118,8 @@ def trace_step(
     State that the step returns in host memory is taken there too, wherever it is now. So it is
     built there, and the second call needs no new program.
     """
-    traced = _trace(fn, call, call.in_host, options, specs)
+    choices = ambient_choices(options.target, specs)
+    traced, ambient = _trace(fn, call, call.in_host, options, specs, choices)
     if not traced.host_outputs:
         return traced
     successors = find_successors(traced.program, call.tree, traced.result_tree, scalars=True)
@@ -126,7 +127,7 @@ def trace_step(
     if in_host == call.in_host:
         return traced
     try:
-        again = _trace(fn, call, in_host, options, specs)
+        again, _ = _trace(fn, call, in_host, options, specs, [ambient])
     except (TypeError, ValueError):  # The step doesn't fetch it, so it can't be fed back as it is.
         return traced
     return again if again.host_outputs == traced.host_outputs else traced
@@ -138,7 +139,8 @@ def _trace(
     in_host: frozenset[int],
     options: Options,
     specs: Sequence[PartitionSpec],
-) -> Traced:
+    choices: Sequence[Ambient],
+) -> tuple[Traced, Ambient]:
     """`trace_step`, with the leaves at the positions `in_host` typed as in host memory."""
     outputs: list[bool] = []
 
@@ -152,8 +154,9 @@ def _trace(
         outputs[:] = map(_is_in_host, jax.tree.leaves(result))
         return result
 
-    types, will_be_cut = jax.tree.leaves(call.abstract), options.microbatches is not None
-    program, result, mesh = trace_for(options.target, flat, types, specs, will_be_cut)
+    types, platform = jax.tree.leaves(call.abstract), options.target.platform.name
+    keep_marks = options.microbatches is not None
+    program, result, ambient = trace_under(choices, flat, types, platform, keep_marks)
     leaves = [
         Leaf(name + jax.tree_util.keystr(path), slashed(path) or name, position)
         for position, (name, tree) in enumerate(call.arguments)
@@ -166,7 +169,7 @@ def _trace(
         )
     program, tree = _with_constants_on_host(program), jax.tree.structure(result)
     host_outputs = frozenset(i for i, flag in enumerate(outputs) if flag)
-    return Traced(program, leaves, tree, mesh, specs, in_host, host_outputs)
+    return Traced(program, leaves, tree, ambient.mesh, specs, in_host, host_outputs), ambient
 
 
 def _is_in_host(leaf: Any) -> bool:
