@@ -76,7 +76,8 @@ def test_no_import_cycle():
 
 
 def test_each_pass_is_the_module_of_its_name():
-    assert [p.run.__module__ for p in PASSES] == [f"jaxpipe.passes.{p.name}" for p in PASSES]
+    modules = [getattr(each.run, "func", each.run).__module__ for each in PASSES]
+    assert modules == [f"jaxpipe.passes.{each.name}" for each in PASSES]
 
 
 def test_schedules_need_no_jax():

@@ -5,6 +5,7 @@ Each is a function from one `Compilation` to the next, in the module or folder o
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxpipe.frontend.marked import static_and_donated
@@ -13,7 +14,8 @@ from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.requests import divided, requested_of_inputs, requested_of_outputs
 from jaxpipe.frontend.tracing import Call, Traced, trace_step
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.program import gc_paused
+from jaxpipe.ir.program import Program, gc_paused
+from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.ir.verify import BrokenProgram, verify
 from jaxpipe.passes import (
     combine,
@@ -32,8 +34,10 @@ from jaxpipe.passes import (
 )
 from jaxpipe.passes.compilation import Compilation, Fact
 from jaxpipe.passes.cut.outline import Outline
+from jaxpipe.passes.cut.prices import DryRun
 from jaxpipe.passes.facts import check_facts
 from jaxpipe.passes.room import fastest_that_fits, most_room
+from jaxpipe.passes.rough import Rough
 
 
 class Pass(NamedTuple):
@@ -45,13 +49,35 @@ class Pass(NamedTuple):
     leaves: Fact
 
 
+def _dry_run(compilation: Compilation, loop: Loop) -> DryRun:
+    """Runs the passes that shape the jobs on a `loop` of one chunk, for the cut to time them."""
+    inputs = tuple(free_values([loop]))
+    # Only a policy that offloads would recompute in the last chunk, which this one is.
+    options = replace(compilation.options, remat=bool(compilation.options.remat))
+    alone = replace(compilation, options=options, program=Program(inputs, (loop,), loop.outputs))
+    done = hoist.run(differentiate.run(alone)).program
+
+    step, [loop] = compilation.program, done.find(Loop)
+    ops = *ancestors(step.ops, inputs), *ancestors(done.ops, loop.outputs)
+    part = replace(
+        compilation,
+        program=Program(step.inputs, ops, loop.outputs),
+        requested_outputs=[None] * len(loop.outputs),
+        uneven_outputs={},
+    )
+    part = regroup.run(part)
+    loop = part.program.find(Loop)[-1]
+    layouts = Rough(part, loop).padded()
+    return DryRun(loop, layouts, schedule.local_loop(layouts))
+
+
 _GLOBAL, _CHUNKS, _JOBS = Fact.GLOBAL_SHAPES, Fact.CHUNKS, Fact.JOBS
 _PLACED = _JOBS | Fact.TABLES | Fact.RANKS
 _OVERLAID = _PLACED | Fact.GROUPS
 
 PASSES = (
     Pass("trace", trace.run, needs=_GLOBAL, leaves=_GLOBAL),
-    Pass("cut", cut.run, needs=_GLOBAL, leaves=_GLOBAL | _CHUNKS),
+    Pass("cut", partial(cut.run, dry_run=_dry_run), needs=_GLOBAL, leaves=_GLOBAL | _CHUNKS),
     Pass("differentiate", differentiate.run, needs=_GLOBAL | _CHUNKS, leaves=_GLOBAL | _JOBS),
     Pass("hoist", hoist.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("regroup", regroup.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
@@ -91,7 +117,7 @@ def compile_step(
 def outline_of(compilation: Compilation, loop: Loop) -> Outline:
     """The segments of a `loop` of a step that is compiled as far as the trace pass."""
     with compilation.target.platform.entered(), under_mesh(compilation.traced.mesh):
-        return cut.outline(compilation, loop)
+        return cut.outline(compilation, loop, _dry_run)
 
 
 def _start(

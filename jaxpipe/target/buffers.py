@@ -3,12 +3,13 @@
 These programs are for the models of time and memory, and never run.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Constant, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.rewrite import free_values
 
 
 def with_buffers(
@@ -86,11 +87,39 @@ def one_step(op: Scan | Loop) -> Program:
         slices, results = op.parts(body.inputs).stacked, body.outputs[op.carries :]
         key = one_step, op.consts, op.carries
         return body.once(key, lambda: with_buffers(body, slices, results))
-    added = summed_outputs(op)
+    added = _summed_outputs(op)
     return with_buffers(body, op.sliced_inputs, (v for v in body.outputs if v not in added), added)
 
 
-def summed_outputs(loop: Loop) -> dict[Value, Value]:
+def one_job(loop: Loop, ops: Sequence[Op]) -> Program:
+    """The `ops` of one task of a loop that has no buffers yet.
+
+    The job loads what other jobs made, stores what they will read, and adds to the accumulators.
+    """
+    own, summed = set(ops), _summed_outputs(loop)
+    results = [op.outputs[0] for op in ops if isinstance(op, Result)]
+    made = (value for op in ops for value in op.outputs)
+    leaving = [value for value in made if not own.issuperset(loop.body.consumers[value])]
+    job = Program(tuple(free_values(ops)), tuple(ops), (*results, *leaving))
+
+    # A stack stays in its buffer if scans only read it from there, or one only writes it.
+    streamed = set()
+    for scan in job.find(Scan):
+        for value in (*scan.stacked_inputs, *scan.outputs[scan.carries :]):
+            allowed = Scan if value in job.inputs else Result
+            if all(isinstance(reader, allowed | Result) for reader in job.consumers[value]):
+                streamed.add(value)
+    shared = set(loop.shared_inputs)
+    return with_buffers(
+        job,
+        loaded=[value for value in job.inputs if value not in shared],
+        stored=[value for value in job.outputs if value not in summed],
+        added={value: summed[value] for value in results if value in summed},
+        streamed=streamed,
+    )
+
+
+def _summed_outputs(loop: Loop) -> dict[Value, Value]:
     """For each output of the body that is summed, a value with the type of its accumulator."""
     positions = loop.accumulator_of or range(len(loop.body.outputs))
     return {

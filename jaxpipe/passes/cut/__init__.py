@@ -35,7 +35,7 @@ from jaxpipe.passes.cut.forward import forward_pass, mirrored_steps, weights_of_
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import unroll_outer_scans
 from jaxpipe.passes.cut.outline import Outline
-from jaxpipe.passes.cut.prices import Prices
+from jaxpipe.passes.cut.prices import DryRun, Prices, numbered
 from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
 from jaxpipe.passes.cut.tails import lift_tail
 from jaxpipe.passes.cut.twins import (
@@ -49,18 +49,23 @@ _MOST_CHUNKS_FOLLOWED = 16
 """An evaluation loop tries placements with up to this many chunks on a rank."""
 
 
-def run(compilation: Compilation) -> Compilation:
+CompileDry = Callable[[Compilation, Loop], DryRun]
+"""Runs later passes on a loop of one chunk, only to time it."""
+
+
+def run(compilation: Compilation, dry_run: CompileDry) -> Compilation:
     program, options = compilation.program, compilation.options
     _refuse_nested_loops(program)
     _refuse_unknown_types(program)
     used = program.used
 
     def cut_loop(loop: Loop, how: Cut, placement: Placement) -> Sequence[Op]:
-        cut = _cut_traced if isinstance(loop, TracedLoop) else _cut_plain
         kept = _without_unused_results(loop, used) if isinstance(loop, TracedLoop) else loop
         try:
             loss = _loss_of(compilation, kept, len(placement))
-            return cut(kept, loss, *_choose(compilation, loss, how, placement))
+            graph = _graph_of(compilation, loss, how)
+            prices = _prices(compilation, kept, loss, graph, dry_run)
+            return _cut(kept, loss, *_choose(compilation, loss, graph, prices, how, placement))
         except JaxpipeError as error:
             if isinstance(error, TooFewSegments) and compilation.target.ranks == 1:
                 return cut_loop(loop, "auto", (0,))
@@ -75,11 +80,11 @@ def run(compilation: Compilation) -> Compilation:
     return compilation.with_program(without_aliases(program))
 
 
-def outline(compilation: Compilation, loop: Loop) -> Outline:
+def outline(compilation: Compilation, loop: Loop, dry_run: CompileDry) -> Outline:
     """The segments of a `loop` that this pass has yet to cut."""
     loss, how = _loss_of(compilation, loop, chunks=2), compilation.options.cut
-    prices = Prices(compilation, loss.forward, loss.active)
-    return Outline.of(_graph_of(compilation, loss, how, prices.of), how)
+    graph = _graph_of(compilation, loss, how)
+    return Outline.of(graph.priced(_prices(compilation, loop, loss, graph, dry_run).of), how)
 
 
 def _origins(compilation: Compilation) -> dict[Value, Origin]:
@@ -170,45 +175,73 @@ def _loss_of(compilation: Compilation, loop: Loop, chunks: int) -> _Loss:
     return _Loss(body, forward_pass(loop.with_bodies(body)), weights, trained, active)
 
 
-def _graph_of(
-    compilation: Compilation, loss: _Loss, how: Cut, cost: Callable[[Op], float]
-) -> Graph:
+def _graph_of(compilation: Compilation, loss: _Loss, how: Cut) -> Graph:
     loop, origins = loss.forward, _origins(compilation)
     operands = loop.operands
     known = {v: origins.get(operands[v], Origin("", v.ndim)) for v in loop.shared_inputs}
-    return build_graph(loop.body, known, loss.active, cost, every_step=gives_counts(how))
+    return build_graph(loop.body, known, loss.active, every_step=gives_counts(how))
+
+
+def _prices(
+    compilation: Compilation, loop: Loop, loss: _Loss, graph: Graph, dry_run: CompileDry
+) -> Prices:
+    """The prices of the ops of `graph`, from a dry run of `loop` as one chunk."""
+    numbers = {op: i for i, op in enumerate(dict.fromkeys(node.op for node in graph.nodes))}
+
+    def compile_as_one_chunk() -> DryRun:
+        # An op goes with the number of the chunk that it would be in, if each node had its own.
+        apart = Choice([numbers[node.op] for node in graph.nodes], (0,) * len(numbers), 0.0)
+        tagged = _with_chunks(loop, loss, graph, apart).producers
+        ops: list[Op] = []
+        for op in loss.body.ops:
+            chunks = {tagged[value].tag.chunk for value in op.outputs if value in tagged}
+            ops.append(numbered(op, [n for n in chunks if n is not None]) if op.outputs else op)
+        together = Choice([0] * len(graph.nodes), (0,), 0.0)
+        whole = _cut(loop, loss._replace(body=loss.body.with_ops(ops)), graph, together)
+        return dry_run(compilation, next(op for op in whole if isinstance(op, Loop)))
+
+    return Prices(compilation, loss.forward, loss.active, numbers, compile_as_one_chunk)
 
 
 def _choose(
-    compilation: Compilation, loss: _Loss, how: Cut, placement: Placement
+    compilation: Compilation,
+    loss: _Loss,
+    graph: Graph,
+    prices: Prices,
+    how: Cut,
+    placement: Placement,
 ) -> tuple[Graph, Choice]:
-    loop = loss.forward
-    prices = Prices(compilation, loop, loss.active)
-    graph = _graph_of(compilation, loss, how, prices.of if len(placement) > 1 else lambda _: 0.0)
+    loop, span = loss.forward, compilation.options.span if any(placement) else False
+    if len(placement) > 1 and (span is True or not gives_counts(how)):
+        graph = graph.priced(prices.of)
     others = [] if loop.trained else _usual_placements(max(placement) + 1)
     choose = partial(choose_cut, loop.body, cut=how, placements=[placement, *others], prices=prices)
-    span = compilation.options.span if any(placement) else False
     return graph, choose_with_ends(graph, how, span, len(placement), prices, choose)
 
 
-def _cut_traced(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
-    """`loop` with a chunk for its ops, and with the placement that was chosen."""
+def _with_chunks(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Program:
+    """The body of `loop`, with a chunk for each op that doesn't float."""
     body, shared = loss.body, loop.shared_inputs
+    is_plain = not isinstance(loop, TracedLoop)
     steps = steps_of(body, graph, choice)
-    body = tag_nodes(body, steps, choice.placement, movable(body.ops, shared, loss.active))
-    loop = loop.with_bodies(prune(body), placement=choice.placement, spans=choice.spans)
-    return [loop.with_bodies(tag_the_rest(loop, loss.trained))]
-
-
-def _cut_plain(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
-    """Likewise for a plain step's loop, followed by the ops that are lifted out of it."""
-    body, shared = loss.body, loop.shared_inputs
-    steps = steps_of(body, graph, choice)
-    steps |= mirrored_steps(body, steps)
+    if is_plain:
+        steps |= mirrored_steps(body, steps)
     body = prune(tag_nodes(body, steps, choice.placement, movable(body.ops, shared, loss.active)))
+    if not is_plain:
+        return body
     twins = find_twins(body, shared)
-    body = tag_backward_ops(body, shared, twins, loss.weights, len(choice.placement))
-    cut, rest = lift_tail(loop.with_bodies(body, placement=choice.placement, spans=choice.spans))
+    return tag_backward_ops(body, shared, twins, loss.weights, len(choice.placement))
+
+
+def _cut(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
+    """`loop` as `choice` cuts it. The ops that are lifted out of a plain step's loop follow it."""
+    body = _with_chunks(loop, loss, graph, choice)
+    loop = loop.with_bodies(body, placement=choice.placement, spans=choice.spans)
+    if isinstance(loop, TracedLoop):
+        return [loop.with_bodies(tag_the_rest(loop, loss.trained))]
+
+    twins = find_twins(body, loop.shared_inputs)
+    cut, rest = lift_tail(loop)
     body = with_plain_routes(tag_the_rest(cut, loss.trained), twins)
 
     builder, first = Builder(), cut.first_gradient

@@ -7,12 +7,11 @@ from jaxpipe.ir.analysis import DisjointSets
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Scan
-from jaxpipe.ir.program import Checkpoint, Op, Program, Role, Value
+from jaxpipe.ir.program import Op, Program, Role, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.cut.twins import find_twins
 
 
 def weights_of_gradients(compilation: Compilation, loop: Loop) -> list[list[Value]]:
@@ -30,10 +29,7 @@ def weights_of_gradients(compilation: Compilation, loop: Loop) -> list[list[Valu
 
 
 def forward_pass(loop: Loop) -> Loop:
-    """`loop` with only the ops of its loss, and not those that make residuals.
-
-    An op that the backward pass repeats is tagged as being in a checkpoint, for its price.
-    """
+    """`loop` with only the ops of its loss, and not those that make residuals."""
     body, same = loop.body, invariant(loop.body.ops, loop.shared_inputs)
     ops = [op for op in body.ops if op.tag.role is not Role.BACKWARD]
     made = {value for op in ops for value in op.outputs}
@@ -46,21 +42,8 @@ def forward_pass(loop: Loop) -> Loop:
             roots += [op.outputs[0]] * (op.outputs[0] not in same)
     forward = prune(Program(body.inputs, tuple(ops), tuple(roots)), marks=True)
     outputs = [v for v in dict.fromkeys(roots) if v in body.outputs or not forward.consumers[v]]
-
-    twins = find_twins(body, loop.shared_inputs)
-    again = (op for op in body.ops if op.tag.rematerialized)
-    repeated = {twins.get(value) for op in again for value in op.outputs}
-    for scan in body.find(Scan):
-        if any(op.tag.rematerialized and op.is_expensive for op in scan.body.ops):
-            sources = filter(None, map(body.producers.get, scan.stacked_inputs))
-            repeated.update(value for op in sources for value in op.outputs)
-    around = (Checkpoint(None, True),)
-    ops = [
-        op if repeated.isdisjoint(op.outputs) else op.tagged(checkpoints=around)
-        for op in forward.ops
-    ]
     return loop.with_bodies(
-        Program(body.inputs, tuple(ops), tuple(outputs)),
+        Program(body.inputs, forward.ops, tuple(outputs)),
         outputs=tuple(value.fresh() for value in outputs),
         reductions=(Reduction.LAST,) * len(outputs),
         gradients=0,

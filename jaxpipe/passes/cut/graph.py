@@ -5,8 +5,9 @@ wherever they are needed. The others are nodes, and so is each layer of a scan.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from jaxpipe.ir.ops import Mark, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.weights import is_weight
+from jaxpipe.target.work import work_of
 
 _KEEP_ONE_HOT = "convert_element_type", "sharding_constraint"
 
@@ -61,9 +63,9 @@ class Node:
 
     op: Op
     layers: Sequence[int]
-    cost: float
     weights: tuple[Origin, ...]
     looks_up: bool
+    cost: float = 0.0
 
     @property
     def layer(self) -> int | None:
@@ -104,6 +106,17 @@ class Graph:
     marks: Sequence[int]
     left_out: frozenset[int] = frozenset()
 
+    def priced(self, cost: Callable[[Op], float]) -> "Graph":
+        """The graph with a cost for each node. The steps of a scan share its cost equally."""
+        steps = Counter[Op]()
+        for node in self.nodes:
+            steps[node.op] += len(node.layers) or 1
+        nodes = []
+        for node in self.nodes:
+            each = cost(node.op) / steps[node.op]
+            nodes.append(replace(node, cost=each * (len(node.layers) or 1)))
+        return replace(self, nodes=nodes)
+
     @cached_property
     def crossing(self) -> tuple[np.ndarray, np.ndarray]:
         """At each position, how many arrays would cross a cut, and how many bytes."""
@@ -141,7 +154,6 @@ def build_graph(
     body: Program,
     origins: Mapping[Value, Origin],
     active: Collection[Value],
-    cost: Callable[[Op], float],
     every_step: bool,
 ) -> Graph:
     """The graph of a loop's `body`.
@@ -171,16 +183,16 @@ def build_graph(
             continue
 
         layers = _layers(op, marked, weights, every_step)
-        each, looks_up = cost(op) / max(sum(map(len, layers)), 1), _looks_up(body, op)
+        looks_up = _looks_up(body, op)
         first, last = len(nodes), len(nodes) + len(layers) - 1
-        nodes += [Node(op, own, each * max(len(own), 1), read, looks_up) for own in layers]
+        nodes += [Node(op, own, read, looks_up) for own in layers]
         links += [Link(made_by[value], first, value) for value in op.inputs if value in made_by]
         if isinstance(op, Scan) and layers[0]:
             consts, carries, stacked = op.parts(op.inputs)
             links += [Link(i, i + 1, value) for i in range(first, last) for value in carries]
             links += [Link(made_by[v], last, v) for v in (*consts, *stacked) if v in made_by]
         if isinstance(op, Scan) and marked:
-            start = first + _mark_ends_layer(op, cost)
+            start = first + _mark_ends_layer(op)
             marks += range(start, start + len(layers))
         made_by.update(dict.fromkeys(op.outputs, last))
     return Graph(nodes, links, marks)
@@ -221,12 +233,12 @@ def _is_marked(op: Op) -> bool:
     return bool(marks) and isinstance(op, Scan) and op.length > 0
 
 
-def _mark_ends_layer(scan: Scan, cost: Callable[[Op], float]) -> bool:
-    """Whether the scan's last mark is nearer, by cost, to the end of a layer than to its start.
+def _mark_ends_layer(scan: Scan) -> bool:
+    """Whether the scan's last mark is nearer, in arithmetic, to a layer's end than to its start.
 
     A scan can be cut only between layers, so the mark counts as being at the nearer end.
     """
     ops = scan.body.ops
     last = max(i for i, op in enumerate(ops) if any(isinstance(inner, Mark) for inner in op.walk()))
-    costs = [sum(map(cost, op.walk())) for op in ops]
+    costs = [sum(x.flops + x.elementwise for x in map(work_of, op.walk())) for op in ops]
     return sum(costs[: last + 1]) >= sum(costs[last + 1 :])

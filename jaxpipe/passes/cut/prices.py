@@ -1,36 +1,69 @@
-"""What each op of a loss costs one device, with the backward pass that it doesn't have yet."""
+"""What each op of a loss costs one device, together with its part of the backward pass.
 
+The cut is chosen on the forward pass, before there are jobs to time. So the loop first gets a *dry
+run*: it is compiled as one chunk, by the real passes, until it has a forward job and a backward job
+with one device's shapes. These are timed as the schedule and the plan time any job.
+
+To tell which op is to pay for a kernel, each op gets a number in its name scope, which JAX passes
+on to its derivative. If `y = x @ w` is op 7, then its own matmul, the store of `x` in the stash,
+both matmuls of its gradient and the addition to the accumulator of `w` all add to the price of 7.
+"""
+
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.jaxprs import ONLY_FOR_DERIVATIVES
-from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.loop import Loop, ops_by_task
 from jaxpipe.ir.ops import Constraint, CustomDerivative, Scan
-from jaxpipe.ir.program import Op, Program, Tag, Value
-from jaxpipe.ir.rewrite import Builder, rewrite
+from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.rough import Rough
 from jaxpipe.sharding.rules import rule_for
-from jaxpipe.target.timer import Charge
+from jaxpipe.target.buffers import one_job
+from jaxpipe.target.timer import total
 
-_SHORTEST_COLLECTIVE = 1e-5
-"""Seconds. The stand-in for an unknown CPU has no latencies, and would span the tiniest model."""
+_NUMBER = re.compile(r"<op (\d+)>")
 
-_KERNELS = 3
-"""An op and its backward pass take about this many kernels, however small a device's part is."""
+_UNKNOWN_LATENCY = 1e-5
+"""Seconds for a collective, if the hardware states no latency. Else the tiniest head would span."""
+
+
+class DryRun(NamedTuple):
+    """A loop of one chunk with its backward ops, its `layouts`, and what one device runs of it."""
+
+    loop: Loop
+    layouts: Rough
+    local: Loop
 
 
 class Prices:
-    """Prices in the body of `loop`, in seconds. A gradient flows through the `active` values."""
+    """Prices in the body of `loop`, in seconds.
 
-    def __init__(self, compilation: Compilation, loop: Loop, active: Collection[Value]):
+    Args:
+      compilation: The step.
+      loop: Has only the forward pass.
+      active: The values that a gradient flows through.
+      numbers: The ops of the loop's body that have a price, with their numbers.
+      dry_run: Compiles the loop, whose ops are `numbered`. It is called only if a price is needed.
+    """
+
+    def __init__(
+        self,
+        compilation: Compilation,
+        loop: Loop,
+        active: Collection[Value],
+        numbers: Mapping[Op, int],
+        dry_run: Callable[[], DryRun],
+    ) -> None:
         self._compilation, self._loop, self._active = compilation, loop, active
-        self._target, self.microbatches = compilation.target, loop.microbatches
-        self._origins: dict[int, tuple[Tag, Op]] = {}
+        self._numbers, self._compile = numbers, dry_run
+        self._timer, self._ranks = compilation.target.timer, compilation.target.ranks
+        self.microbatches = loop.microbatches
 
     @property
     def step_trains(self) -> bool:
@@ -38,27 +71,23 @@ class Prices:
         return any(loop.trained for loop in self._compilation.program.find(Loop))
 
     def of(self, op: Op) -> float:
-        """One micro-batch's time in `op`, which is in the body or nested there."""
-        return self._seconds[op]
+        """One micro-batch's time in `op`."""
+        seconds, _ = self._totals
+        return seconds[self._numbers[op]]
 
     def moving(self, stacks: Iterable[Value]) -> float:
-        """The time to deal `stacks` out to the ranks, and to bring their gradients back."""
-        target = self._target
-        nbytes = sum(map(self._rough.nbytes, stacks)) / target.ranks
-        assert target.pipe_axis is not None
-        return 2 * target.timer.links.seconds("all_to_all", (target.pipe_axis,), nbytes)
+        """The time to send the layers of `stacks` to their ranks, and their gradients back."""
+        return 2 * self._over_ranks("all_to_all", sum(map(self._nbytes, stacks)) / self._ranks)
 
     def gathering(self, ops: Iterable[Op], others: Iterable[Op]) -> float:
         """The time to gather the trained weights of `ops` over the ranks, and scatter gradients.
 
-        A weight that is like one of the `others` shares a variable with it, and isn't split.
+        A weight with the type of one of the `others` shares a variable with it, and isn't split.
         """
-        assert self._target.pipe_axis is not None
-        common = {v.type for op in others for v in op.inputs if v in self._same}
-        weights = {v for op in ops for v in op.inputs if v in self._active and v in self._same}
-        nbytes = sum(self._rough.nbytes(v) for v in weights if v.type not in common)
-        part = nbytes / self._target.ranks
-        return 2 * self._target.timer.links.seconds("all_gather", (self._target.pipe_axis,), part)
+        common = {v.type for op in others for v in op.inputs if v in self._shared}
+        weights = {v for op in ops for v in op.inputs if v in self._active and v in self._shared}
+        nbytes = sum(self._nbytes(v) for v in weights if v.type not in common)
+        return 2 * self._over_ranks("all_gather", nbytes / self._ranks)
 
     def on_all_ranks(self, ops: Sequence[Op]) -> float:
         """One micro-batch's time in `ops` as a spanning chunk.
@@ -66,86 +95,102 @@ class Prices:
         The ranks split the longest dimension of its largest weight. Each of them runs all of an op
         that lacks that dimension, or that needs it whole.
         """
-        weights = [v for op in ops for v in op.inputs if v in self._same and v.ndim]
+        weights = [v for op in ops for v in op.inputs if v in self._shared and v.ndim]
         length = max(max(weights, key=lambda v: v.size).shape) if weights else None
-        ranks, seconds = self._target.ranks, 0.0
+        _, latencies = self._totals
+        seconds = 0.0
         for op in ops:
-            cost, long = self.of(op), [v for v in (*op.inputs, *op.outputs) if length in v.shape]
-            if long and _splits(op, length):
-                latency = min(cost, _KERNELS * self._target.timer.hardware.kernel_latency)
-                seconds += latency + (cost - latency) / ranks
-                seconds += self._over_ranks("psum", 0) if op.has(Trait.REDUCES) else 0
+            long = [v for v in (*op.inputs, *op.outputs) if length in v.shape]
+            if not long:
+                seconds += self.of(op)
+            elif _splits(op, length):
+                latency = latencies[self._numbers[op]]
+                seconds += latency + (self.of(op) - latency) / self._ranks
+                seconds += self._in_a_job("psum", 0) if op.has(Trait.REDUCES) else 0
             else:
-                gathered = sum(map(self._rough.nbytes, long)) / ranks
-                seconds += cost + (self._over_ranks("all_gather", gathered) if long else 0)
+                part = sum(map(self._nbytes, long)) / self._ranks
+                seconds += self.of(op) + self._in_a_job("all_gather", part)
         return seconds
 
     def spreading(self, values: Iterable[Value]) -> float:
         """The time to take `values` into or out of a spanning chunk, and their cotangents back."""
-        return sum(
-            (1 + (value in self._active)) * self._over_ranks("psum", self._rough.sent_bytes(value))
-            for value in values
-        )
+        seconds = 0.0
+        for value in values:
+            one_way = self._in_a_job("psum", self._dry_run.layouts.sent_bytes(self._found(value)))
+            seconds += 2 * one_way if value in self._active else one_way
+        return seconds
 
     def _over_ranks(self, collective: str, nbytes: float) -> float:
-        assert self._target.pipe_axis is not None
-        links, axes = self._target.timer.links, (self._target.pipe_axis,)
-        return max(links.seconds(collective, axes, nbytes), _SHORTEST_COLLECTIVE)
+        axis = self._compilation.target.pipe_axis
+        assert axis is not None
+        return self._timer.links.seconds(collective, (axis,), nbytes)
+
+    def _in_a_job(self, collective: str, nbytes: float) -> float:
+        seconds = self._over_ranks(collective, nbytes)
+        return seconds if self._timer.hardware.link_latency else max(seconds, _UNKNOWN_LATENCY)
+
+    def _nbytes(self, value: Value) -> int:
+        return self._dry_run.layouts.nbytes(self._found(value))
+
+    def _found(self, value: Value) -> Value:
+        """Differentiating makes new values. One of the same type stands for the old one."""
+        is_kept = value in self._dry_run.loop.body.consumers
+        return value if is_kept else self._by_type.get(value.type, value)
 
     @cached_property
-    def _same(self) -> Collection[Value]:
+    def _by_type(self) -> dict[object, Value]:
+        return {value.type: value for value in reversed(list(self._dry_run.loop.body.consumers))}
+
+    @cached_property
+    def _shared(self) -> Collection[Value]:
         return invariant(self._loop.body.ops, self._loop.shared_inputs)
 
     @cached_property
-    def _rough(self) -> Rough:
-        loop = self._loop.with_bodies(self._plain(self._loop.body))
-        return Rough(self._compilation, loop).padded()
+    def _dry_run(self) -> DryRun:
+        return self._compile()
 
     @cached_property
-    def _seconds(self) -> dict[Op, float]:
-        rough, timer, body = self._rough, self._target.timer, self._loop.body
-        seconds: dict[Op, float] = defaultdict(float)
-        for local, charges in timer.by_op(rough.on_a_device(rough.loop.body)).items():
-            _, op = self._origins[id(local.tag)]
-            for charge in charges:
-                time = charge.seconds * self._runs(op, charge)
-                for payer in {op, self._origins.get(id(charge.op.tag), (None, op))[1]}:
-                    seconds[payer] += time
+    def _totals(self) -> tuple[Mapping[int, float], Mapping[int, float]]:
+        """The seconds of each op, by its number, and those of them that are kernels' latencies."""
+        seconds, latencies = defaultdict[int, float](float), defaultdict[int, float](float)
+        local, latency = self._dry_run.local, self._timer.hardware.kernel_latency
+        loop = local.with_bodies(_all_numbered(local.body))
+        for ops in ops_by_task(loop.body).values():
+            for op, charges in self._timer.by_op(one_job(loop, ops)).items():
+                payers = _numbers_of(op)
+                starting = sum(min(each.runs * latency, each.seconds) for each in charges)
+                for number in payers:
+                    seconds[number] += total(charges) / len(payers)
+                    latencies[number] += starting / len(payers)
+        return seconds, latencies
 
-        # A weight's gradient is read again, and added to an accumulator in float32.
-        for op in body.ops:
-            for weight in (v for v in op.inputs if v in self._active and v in self._same):
-                passes = 1 + 2 * max(4 / weight.itemsize, 1)
-                seconds[op] += timer.memory_seconds(passes * rough.nbytes(weight))
-        return seconds
 
-    def _runs(self, op: Op, charge: Charge) -> int:
-        """How many times as long a charge of `op` takes with its backward pass.
+def numbered(op: Op, numbers: Iterable[int]) -> Op:
+    """`op`, with `numbers` in its name scope."""
+    return op.tagged(scope=op.tag.scope + "/" + "".join(f"<op {n}>" for n in numbers))
 
-        That has a kernel for each operand that gets a gradient, or one collective that mirrors it.
-        """
-        gradients = min(sum(value in self._active for value in op.inputs), 1 if charge.axes else 2)
-        around = (*op.tag.checkpoints, *charge.op.tag.checkpoints)
-        is_repeated = bool(gradients) and any(call.policy is None for call in around)
-        return 1 + is_repeated + gradients
 
-    def _plain(self, program: Program) -> Program:
-        """`program` without what only derivatives need, and with a tag object for each op.
+def _numbers_of(op: Op) -> list[int]:
+    return [int(number) for number in _NUMBER.findall(op.tag.scope)]
 
-        An op that the partitioner inserts gets the very tag of the op that it serves.
-        """
 
-        def rule(builder: Builder, op: Op) -> Sequence[Value]:
-            if op.name in ONLY_FOR_DERIVATIVES:
-                return op.inputs
-            tag, bodies = replace(op.tag), tuple(map(self._plain, op.bodies))
-            self._origins[id(tag)] = tag, originals[op.outputs] if op.outputs else op
-            if isinstance(op, CustomDerivative):
-                return builder.inline(bodies[0], op.inputs, lambda _: tag)
-            return builder.add(replace(op, tag=tag, bodies=bodies))
+def _all_numbered(body: Program) -> Program:
+    """`body`, with numbers for the ops that lack one.
 
-        originals = {op.outputs: op for op in program.ops}  # `rewrite` may give the rule a copy.
-        return rewrite(program, rule)
+    The readers of a dropout mask, for example, share its price. What has no reader with a number,
+    such as a gradient on its way to an accumulator, goes with the op that made it.
+    """
+    numbers = {op: set(_numbers_of(op)) for op in body.ops}
+    lacking = [op for op in body.ops if not numbers[op]]
+    for op in reversed(lacking):
+        for value in op.outputs:
+            numbers[op].update(*(numbers[reader] for reader in body.consumers[value]))
+    for op in lacking:
+        if not numbers[op]:
+            sources = filter(None, map(body.producers.get, op.inputs))
+            numbers[op].update(*(numbers[source] for source in sources))
+    new = {op: numbered(op, sorted(numbers[op])) for op in lacking}
+    return body.with_ops([new.get(op, op) for op in body.ops])
 
 
 def _splits(op: Op, length: int | None) -> bool:
@@ -157,9 +202,9 @@ def _splits(op: Op, length: int | None) -> bool:
     if isinstance(op, Constraint) or op.name in ("argmax", "argmin", *ONLY_FOR_DERIVATIVES):
         return True
     rule = rule_for(op)
-    return rule is not None and all(
-        label is not None
-        for value, labels in zip(op.inputs, rule.operands, strict=True)
-        for n, label in zip(value.shape, labels, strict=True)
-        if n == length
-    )
+    if rule is None:
+        return False
+    for value, labels in zip(op.inputs, rule.operands, strict=True):
+        if any(n == length and x is None for n, x in zip(value.shape, labels, strict=True)):
+            return False
+    return True

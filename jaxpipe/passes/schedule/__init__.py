@@ -36,6 +36,11 @@ def run(compilation: Compilation) -> Compilation:
     return compilation.with_program(program.replacing(Loop, schedule))
 
 
+def local_loop(rough: Rough) -> Loop:
+    """The loop of `rough` as one device would run it, if no weight gradients are split off."""
+    return rough.loop.with_bodies(rough.on_a_device(_Bodies(rough).unsplit))
+
+
 @dataclass(frozen=True)
 class _Bodies:
     """A loop's two possible bodies: `unsplit`, and `split` with its weight-gradient tasks."""
