@@ -370,6 +370,22 @@ def test_the_time_limit_stops_it_by_work_and_by_the_clock(monkeypatch):
     assert planned(time_limit=1) > 1
 
 
+def test_a_plan_that_runs_into_the_time_limit_is_given_up(monkeypatch):
+    """The machine stalls in the first pass of the second plan, and no other pass follows."""
+    passes, count_pass = [], budget.Budget.count_pass
+
+    def stalling(self, name, *args, **options):
+        if "lower" in passes:
+            monkeypatch.setattr(budget.Budget, "elapsed", 1e6)
+        passes.append(name)
+        count_pass(self, name, *args, **options)
+
+    monkeypatch.setattr(budget.Budget, "count_pass", stalling)
+    found = search(plain(mlp_loss), layers())
+    assert len(found) == 1 and "longer time_limit" in " ".join(str(found).split())
+    assert passes[passes.index("lower") :] == ["lower", "trace"]
+
+
 @pytest.mark.slow
 def test_other_processes_get_the_same_answer():
     script = (

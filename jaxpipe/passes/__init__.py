@@ -92,6 +92,10 @@ PASSES = (
 )
 
 
+AfterPass = Callable[[str, Program], None]
+"""Is called with the name of each pass, and the program that it has made."""
+
+
 @gc_paused()
 def compile_step(
     fn: Callable[..., Any],
@@ -100,17 +104,18 @@ def compile_step(
     options: Options,
     traced: Traced | None = None,
     until: str = "lower",
+    after_pass: AfterPass | None = None,
 ) -> Compilation:
     """Traces `fn`, unless it is `traced` already, and runs the passes `until` the one so named.
 
-    `leaves` are the arguments', real or abstract.
+    `leaves` are the arguments', real or abstract. A search counts its work by `after_pass`.
     """
     passes = PASSES[: [each.name for each in PASSES].index(until) + 1]
     with options.target.platform.entered():
         start = _start(fn, call, leaves, options, traced)
         with under_mesh(start.traced.mesh):
             return fastest_that_fits(
-                start.room, lambda room: run_passes(replace(start, room=room), passes)
+                start.room, lambda room: run_passes(replace(start, room=room), passes, after_pass)
             )
 
 
@@ -150,7 +155,9 @@ def _start(
     )
 
 
-def run_passes(compilation: Compilation, passes: Sequence[Pass]) -> Compilation:
+def run_passes(
+    compilation: Compilation, passes: Sequence[Pass], after_pass: AfterPass | None = None
+) -> Compilation:
     """Runs `passes`, and checks after each that the program is well typed and as it promises."""
     for each in passes:
         try:
@@ -164,4 +171,6 @@ def run_passes(compilation: Compilation, passes: Sequence[Pass]) -> Compilation:
             raise
         history = {**done.history, each.name: done.program}
         compilation = replace(done, facts=each.leaves, history=history)
+        if after_pass:
+            after_pass(each.name, done.program)
     return compilation

@@ -2,6 +2,9 @@
 
 A search that stopped by the clock would give each process of a job another answer. So it counts its
 work, by the size of what it compiles. The clock only stops a lone process on a slow machine.
+
+With a limit of 55 seconds, a plan is started only if it is expected to end within 38 seconds of
+work. One that takes much longer than expected is given up at 55, as soon as a pass ends.
 """
 
 import sys
@@ -11,7 +14,6 @@ import jax
 
 from jaxpipe.ir.loop import Pipeline
 from jaxpipe.ir.program import Program
-from jaxpipe.passes.compilation import Compilation
 
 _PER_PASS, _PER_OP, _PER_BODY_OP, _PER_TICK = 5e-3, 4.5e-5, 2.2e-5, 4e-5
 """Seconds on one core of a server: for each pass, each op in it, each further use of an op in a
@@ -20,20 +22,23 @@ shared body, and each entry of a schedule's table."""
 _PER_TRACED_OP = 5e-4
 
 _SHARE = 0.7
-"""The work may come to this share of the time limit, so a slower machine finishes it too."""
+"""Plans are started within this share of the time limit, so a slower machine finishes them too."""
 
 _QUIET_SECONDS = 5.0
+
+
+class OutOfTime(Exception):
+    """Ends a compilation that the search can do without."""
 
 
 class Budget:
     """Counts the work that is `spent`, in seconds on such a core, against a limit."""
 
     def __init__(self, seconds: float, progress: bool) -> None:
-        is_alone = not jax.distributed.is_initialized()
-        self.spent, self.allowed, self._start = 0.0, _SHARE * seconds, time.monotonic()
-        self._limit = seconds if is_alone else float("inf")
-        self._is_shown = progress and (is_alone or jax.process_index() == 0)
-        self._last_report = self._start
+        self.spent, self.allowed, self._limit = 0.0, _SHARE * seconds, seconds
+        self._is_alone = not jax.distributed.is_initialized()
+        self._is_shown = progress and (self._is_alone or jax.process_index() == 0)
+        self._start = self._last_report = time.monotonic()
 
     @property
     def elapsed(self) -> float:
@@ -43,20 +48,33 @@ class Budget:
     def left(self) -> float:
         return self.allowed - self.spent
 
-    def is_too_late_for(self, work: float) -> bool:
-        """Whether the clock would pass the limit, at this machine's pace so far."""
-        return self.elapsed * (1 + work / max(self.spent, 1.0)) > self._limit
+    def raise_limit_to(self, seconds: float) -> None:
+        self._limit = max(self._limit, seconds)
 
-    def charge_trace(self, program: Program) -> None:
+    def is_too_late_for(self, work: float) -> bool:
+        """Whether more `work` would pass the limit, or would at this machine's pace so far."""
+        pace = self.elapsed / max(self.spent, 1.0)
+        by_the_clock = self._is_alone and self.elapsed + pace * work > self._limit
+        return by_the_clock or self.spent + work > self._limit
+
+    def count_trace(self, program: Program) -> None:
         self.spent += _PER_TRACED_OP * _distinct_ops(program, set())
 
-    def charge(self, compilation: Compilation) -> None:
-        for program in compilation.history.values():
-            distinct = _distinct_ops(program, set())
-            repeated = sum(1 for _ in program.walk()) - distinct
-            self.spent += _PER_PASS + _PER_OP * distinct + _PER_BODY_OP * repeated
-        for loop in compilation.program.find(Pipeline):
-            self.spent += _PER_TICK * len(loop.table.ticks) * loop.table.ranks
+    def count_pass(self, name: str, program: Program, *, may_give_up: bool) -> None:
+        """Counts the pass `name`, which has made `program`.
+
+        Raises:
+          OutOfTime: If the caller `may_give_up`, and there is no time for another such pass.
+        """
+        distinct = _distinct_ops(program, set())
+        repeated = sum(1 for _ in program.walk()) - distinct
+        work = _PER_PASS + _PER_OP * distinct + _PER_BODY_OP * repeated
+        self.spent += work
+        if name == "schedule":
+            for loop in program.find(Pipeline):
+                self.spent += _PER_TICK * len(loop.table.ticks) * loop.table.ranks
+        if may_give_up and self.is_too_late_for(work):
+            raise OutOfTime
 
     def report(self, text: str, *, is_news: bool = True) -> None:
         """What isn't news is shown only after a silence."""

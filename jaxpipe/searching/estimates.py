@@ -99,7 +99,7 @@ class Estimator:
     """Estimates the settings of `space`, on any number of devices."""
 
     def __init__(self, space: Space, profile: Profile) -> None:
-        self.space, self._profile, self._hardware = space, profile, space.request.hardware
+        self.space, self.profile, self._hardware = space, profile, space.request.hardware
         self._mesh, self._gathers = cache(self._make_mesh), cache(self._time_gathers)
         self._timer = cache(lambda sizes: space.planner.neutral(dict(sizes), None).target.timer)
         self._slowest = cache(space.outline.slowest if space.outline else lambda *_: 1.0)
@@ -108,7 +108,7 @@ class Estimator:
         space, timer = self.space, self._timer(sizes)
         links, pipe = timer.links, timer.links.named((space.request.pipe_axis,))
         ranks = ways(pipe, links.sizes)
-        amounts = self._profile.amounts(links, math.ceil(space.local_rows(links.sizes, count)))
+        amounts = self.profile.amounts(links, math.ceil(space.local_rows(links.sizes, count)))
         return _Mesh(
             links.sizes,
             timer,
@@ -148,13 +148,13 @@ class Estimator:
         hardware, amounts = self._hardware, mesh.amounts
         rate = hardware.peak * max(1.0, hardware.float8_speed) * hardware.sustained_flops
         ticks = mesh.microbatches * chunks * (mesh.ranks > 1)
-        devices, (whole_state, unused) = math.prod(mesh.sizes.values()), self._profile.state
+        devices, (whole_state, unused) = math.prod(mesh.sizes.values()), self.profile.state
         copies = ways(unused, mesh.sizes) if zero == 1 else 1
         state = (amounts.weights / fsdp + amounts.moments / zero) / mesh.ranks
         return Estimate(
             self._seconds(setting, mesh, form),
             state + self._beside_state(setting, mesh, form),
-            self._profile.flops / devices / rate + ticks * mesh.timer.tick_seconds,
+            self.profile.flops / devices / rate + ticks * mesh.timer.tick_seconds,
             whole_state * copies / devices,
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.report.names import count, duration, size
+from jaxpipe.searching.budget import OutOfTime
 from jaxpipe.searching.candidates import Tally, described
 from jaxpipe.searching.corrections import Corrections
 from jaxpipe.searching.estimates import Estimator, chunks_of
@@ -112,16 +113,23 @@ class Explorer:
             if row is None or (self._budget.is_too_late_for(costs[row]) and not must_go_on):
                 return
             best = self.fitting()[:1]
-            self._try(row)
+            try:
+                self._try(row, may_give_up=not must_go_on)
+            except OutOfTime:
+                return
             self._report(is_news=self.fitting()[:1] != best)
 
     def first_that_fits(self) -> Planned | None:
-        """Plans only the few settings that are likeliest to fit, until one does."""
+        """Plans only the few settings that are likeliest to fit, until one does.
+
+        Raises:
+          OutOfTime: If the time is up first.
+        """
         while len(self._work) < _LEAST_TRIES and not self.fitting():
             chances = self._chances()
             if (row := _best(chances, self._open() & (chances > _UNLIKELY))) is None:
                 break
-            self._try(row)
+            self._try(row, may_give_up=True)
         return next(iter(self.fitting()), None)
 
     def _wanted(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -161,19 +169,25 @@ class Explorer:
         return is_missing
 
     def _costs(self) -> np.ndarray:
-        """The work that planning each setting is expected to take."""
+        """The work that planning each setting is expected to take.
+
+        That grows with the chunks. But layers that all differ take long in any number of chunks,
+        so no plan is expected to be quicker than a trial.
+        """
         rows = list(self.planned)
         done = sum(self._work[row] for row in rows)
-        return self._effort * (done / self._effort[rows].sum() if rows else 0.0)
+        for_each = done / self._effort[rows].sum() if rows else 0.0
+        return np.maximum(self._effort * for_each, self.estimator.profile.work)
 
-    def _try(self, row: int) -> None:
+    def _try(self, row: int, *, may_give_up: bool) -> None:
         before = self._budget.spent
         try:
-            self.planned[row] = planned = self._planner.plan(self._settings[row])
+            planned = self._planner.plan(self._settings[row], may_give_up=may_give_up)
         except JaxpipeError as error:
             self.refusals[row] = error
-            self._budget.spent += 0.3 * max(self._work.values(), default=before)
+            self._budget.spent += 0.3 * self.estimator.profile.work  # The pass that didn't end.
         else:
+            self.planned[row] = planned
             seconds, memory = np.log(np.array([planned.seconds, planned.plan.memory.total]) + _TINY)
             self._time_errors.observe(row, seconds - self._seconds[row])
             self._memory_errors.observe(row, memory - self._memory[row])

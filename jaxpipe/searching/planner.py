@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 
@@ -56,7 +57,7 @@ class Planner:
         self._leaves = jax.tree.leaves(self._call.abstract)
         with options.target.platform.entered(), gc_paused():
             self._traced = trace_step(request.fn, self._call, options, [])
-        budget.charge_trace(self._traced.program)
+        budget.count_trace(self._traced.program)
         ops = self._traced.program.walk()
         self._holds_mesh = any(isinstance(op, ShardMap | Partitioned) for op in ops)
         self.loops = self._traced.program.find(Loop)
@@ -80,20 +81,29 @@ class Planner:
             fsdp_gather="step",
         )
 
-    def compile(self, options: Options, until: str = "lower") -> tuple[Compilation, list[Warning]]:
-        """The compilation, and its warnings. A step with a `shard_map` is traced again."""
+    def compile(
+        self, options: Options, until: str = "lower", *, may_give_up: bool = False
+    ) -> tuple[Compilation, list[Warning]]:
+        """The compilation, and its warnings. A step with a `shard_map` is traced again.
+
+        Raises:
+          OutOfTime: If the caller `may_give_up`, and the time is up.
+        """
+        count = partial(self.budget.count_pass, may_give_up=may_give_up)
         traced = None if self._holds_mesh else self._traced_for(options)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", JaxpipeWarning)
-            done = compile_step(self.request.fn, self._call, self._leaves, options, traced, until)
-        self.budget.charge(done)
+            done = compile_step(
+                self.request.fn, self._call, self._leaves, options, traced, until, count
+            )
         if traced is None:
-            self.budget.charge_trace(done.traced.program)
+            self.budget.count_trace(done.traced.program)
         return done, [each.message for each in caught if isinstance(each.message, JaxpipeWarning)]
 
-    def plan(self, setting: Setting) -> Planned:
+    def plan(self, setting: Setting, *, may_give_up: bool) -> Planned:
         sizes, keywords = dict(setting.sizes), self.request.keywords(setting)
-        compilation, warned = self.compile(self.request.options(sizes, **keywords))
+        options = self.request.options(sizes, **keywords)
+        compilation, warned = self.compile(options, may_give_up=may_give_up)
         with gc_paused():
             return Planned(setting, Candidate(sizes, keywords, make_plan(compilation)), warned)
 

@@ -93,17 +93,25 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    """The `trials` of a step, whose model's products have `flops` operations."""
+    """The `trials` of a step, whose model's products have `flops` operations.
+
+    Attributes:
+      work: What the quickest trial took of the budget. No plan takes much less.
+    """
 
     space: Space
     trials: Sequence[_Trial]
     flops: float
+    work: float
 
     @staticmethod
     def of(space: Space) -> "Profile":
         budget, trials, flops, errors = space.planner.budget, list[_Trial](), 0.0, []
+        work = math.inf
         for (sizes, count), share in zip(_trial_batchings(space), _SHARES, strict=False):
-            if trials and budget.spent > share * budget.allowed:
+            before = budget.spent
+            # Another trial must leave time for itself, and for one plan at least.
+            if trials and (before > share * budget.allowed or budget.is_too_late_for(3 * work)):
                 break
             try:
                 options = space.planner.neutral(sizes, count)
@@ -111,13 +119,14 @@ class Profile:
             except JaxpipeError as error:
                 errors.append(error)
                 continue
+            work = min(work, budget.spent - before)
             rows = space.local_rows(sizes, count)
             terms = _Reader(compilation, space.row_axes).terms()
             trials.append(_Trial(rows, rows * ways(space.row_axes, sizes), terms))
             flops = model_flops(compilation.history["differentiate"], sizes)
         if not trials:
             raise errors[0]
-        return Profile(space, trials, flops)
+        return Profile(space, trials, flops, work)
 
     @cached_property
     def state(self) -> tuple[float, Axes]:

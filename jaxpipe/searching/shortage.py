@@ -4,14 +4,15 @@ from jaxpipe.errors import JaxpipeError
 from jaxpipe.report.limits import device_limit, host_limit
 from jaxpipe.report.names import count, size
 from jaxpipe.schedules.jobs import LIMITS
+from jaxpipe.searching.budget import OutOfTime
 from jaxpipe.searching.candidates import described
 from jaxpipe.searching.estimates import Estimator
 from jaxpipe.searching.explorer import Explorer
 
 _MOST_DOUBLINGS = 10
 
-_LEAST_PLANS = 3
-"""This many are made for more devices even if the time is up."""
+_LEAST_SECONDS = 10.0
+"""A shorter time limit is raised to this, to find how many devices would do."""
 
 
 def explain_shortage(explorer: Explorer) -> JaxpipeError:
@@ -57,22 +58,22 @@ def _with_more_devices(estimator: Estimator) -> str:
     """Tries doubling the devices, the powers of two, and the numbers halfway between those."""
     space = estimator.space
     budget, given = space.planner.budget, space.request.devices
-    most, tried, plans = min(given << _MOST_DOUBLINGS, LIMITS["devices"]), given, 0
+    budget.raise_limit_to(_LEAST_SECONDS)
+    most, tried = min(given << _MOST_DOUBLINGS, LIMITS["devices"]), given
     counts = {n << shift for n in (given, 1, 3) for shift in range(most.bit_length())}
     for devices in sorted(n for n in counts if given < n <= most):
-        if plans >= _LEAST_PLANS and (budget.left < 0 or budget.is_too_late_for(0)):
-            return f"Nor was one found on up to {tried:,} devices, within the time_limit."
         budget.report(f"nothing fits, so trying {devices:,} devices", is_news=False)
-        tried = devices
-        if not (settings := list(space.settings(devices, only_lean=True))):
-            continue
-        larger = Explorer(estimator, settings)
-        if found := larger.first_that_fits():
+        settings = list(space.settings(devices, only_lean=True))
+        try:
+            found = Explorer(estimator, settings).first_that_fits() if settings else None
+        except OutOfTime:
+            return f"Nor was one found on up to {tried:,} devices, within the time_limit."
+        if found:
             return (
                 f"The fewest devices that would do are {devices:,}, with "
                 f"{size(found.plan.memory.total)} on each: {described(found.candidate)}."
             )
-        plans += len(larger.planned) + len(larger.refusals)
+        tried = devices
     return (
         f"Nothing was found on up to {tried:,} devices either. Name an axis in in_specs that "
         "splits the weights or the sequence, or put jax.checkpoint around each layer."
