@@ -34,7 +34,7 @@ from checks.replay import replay
 from checks.replay.tables import keep_tables_in_programs, read_with_tables
 from jaxpipe.backend.places import Channel
 from jaxpipe.backend.ticks import TickLoop
-from jaxpipe.compiled.hlo import Array, Module
+from jaxpipe.compiled.hlo import ArrayType, Module
 
 GIB = 2**30
 MEMORY_TOLERANCE = 0.15
@@ -143,11 +143,11 @@ def compile_and_report(name: str, lower: Callable[[], Any], options: Any = None)
     return compiled
 
 
-def stashes_and_accumulators(op: TickLoop) -> set[Array]:
+def stashes_and_accumulators(op: TickLoop) -> set[ArrayType]:
     rows = {**op.plan.allocation.rows, **op.plan.accumulator_rows}
     types = [((n, *b.row), b.dtype) for b, n in rows.items() if not isinstance(b.use, Channel)]
     types += [value.type for i, value in enumerate(op.outputs) if i not in op.plan.accumulators]
-    return {Array.of(shape, dtype) for shape, dtype in types}
+    return {ArrayType.of(shape, dtype) for shape, dtype in types}
 
 
 def inspect_memory(compiled: int, planned: int, available: int) -> dict[str, bool]:
@@ -209,7 +209,7 @@ def finds_bad_copies(mesh: Mesh) -> bool:
     manual = jax.shard_map(bad, mesh=mesh, in_specs=P(), out_specs=P("pipe"), check_vma=False)
     x = jax.ShapeDtypeStruct(shape[1:], jnp.float32, sharding=NamedSharding(mesh, P()))
     module = Module(jax.jit(manual).lower(x).compile().as_text())
-    return bool(loop.copies(module, loop.find_loop(module), [Array("f32", shape)]))
+    return bool(loop.copies(module, loop.find_loop(module), [ArrayType("f32", shape)]))
 
 
 if __name__ == "__main__":

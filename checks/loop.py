@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from checks.replay.transfers import is_synchronous, stream_of
-from jaxpipe.compiled.hlo import Array, Instruction, Module
+from jaxpipe.compiled.hlo import ArrayType, Instruction, Module
 
 _SMALL = 2**16
 """Copying fewer bytes than this costs no more than starting any other kernel."""
@@ -29,7 +29,7 @@ def find_loop(module: Module) -> Instruction:
     raise LookupError("The program has no loop with a hand-off.")
 
 
-def copies(module: Module, loop: Instruction, buffers: Collection[Array]) -> list[Instruction]:
+def copies(module: Module, loop: Instruction, buffers: Collection[ArrayType]) -> list[Instruction]:
     """The copies in `loop` that have the type of one of `buffers`, whatever their layout.
 
     A TPU's moves to and from its on-chip memory, marked S(1), are how it reads and writes.
@@ -89,5 +89,5 @@ def _is_written(module: Module, copy: Instruction, callers: tuple[Instruction, .
     return root.opcode in ("tuple", "bitcast") and copy.name in root.operands
 
 
-def _squeezed(array: Array) -> Array:
-    return Array(array.dtype, tuple(size for size in array.shape if size != 1))
+def _squeezed(array: ArrayType) -> ArrayType:
+    return ArrayType(array.dtype, tuple(size for size in array.shape if size != 1))

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 import jax
-from jax.tree_util import DictKey, GetAttrKey
+from jax.tree_util import GetAttrKey
 
 from jaxpipe.errors import JaxpipeError
 
@@ -32,10 +32,7 @@ def slashed(path: KeyPath) -> str:
     # Flax wraps an array in a box, whose attribute is no part of the weight's name.
     if path and isinstance(path[-1], GetAttrKey) and path[-1].name in ("value", "raw_value"):
         path = path[:-1]
-    return "/".join(
-        str(key.key) if isinstance(key, DictKey) else jax.tree_util.keystr((key,), simple=True)
-        for key in path
-    )
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
 def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
@@ -115,6 +112,11 @@ def indivisible_rows(name: str, rows: int, microbatches: int) -> str:
         f"{name} has {rows} rows, which {microbatches} micro-batches don't divide.\n"
         f"{other} the batch to {rows + microbatches - rows % microbatches} rows"
     )
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether JAX takes a leaf, real or abstract, as an array. It does so with Python's numbers."""
+    return isinstance(leaf, jax.ShapeDtypeStruct) or jax.extend.core.valid_jaxtype(leaf)
 
 
 def is_key(leaf: Any) -> bool:

@@ -33,20 +33,24 @@ def fold_keys(
     leaves, tree = jax.tree.flatten(given)
 
     def with_leaves(changed: Mapping[int, Any]) -> list[Any]:
-        new = jax.tree.unflatten(tree, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return [dict(zip(positions, new, strict=True)).get(i, arg) for i, arg in enumerate(args)]
+        trees = jax.tree.unflatten(tree, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        new = dict(zip(positions, trees, strict=True))
+        return [new.get(i, arg) for i, arg in enumerate(args)]
 
-    raw = {i: leaf for i, leaf in enumerate(leaves) if _could_be_raw_keys(leaf)}
-    usual = jax.eval_shape(jax.random.PRNGKey, 0).shape if raw else None
-    bare = {i for i, x in raw.items() if x.shape == usual and any(x is arg for arg in given)}
-    unsure = {i: leaf for i, leaf in raw.items() if i not in bare}
-    key_types = _key_types(lambda changed: fn(*with_leaves(changed)), unsure) if unsure else {}
-
-    folded = {i: _fold(leaf, microbatch) for i, leaf in enumerate(leaves) if is_key(leaf)}
-    folded |= {i: jax.random.fold_in(leaves[i], microbatch) for i in sorted(bare)}
-    for i, dtype in key_types.items():
-        keys = jax.random.wrap_key_data(leaves[i], dtype=dtype)
-        folded[i] = jax.random.key_data(_fold(keys, microbatch))
+    folded, unsure = {}, {}
+    for i, leaf in enumerate(leaves):
+        if is_key(leaf):
+            folded[i] = _fold(leaf, microbatch)
+        elif _could_be_raw_keys(leaf):
+            is_argument = any(leaf is arg for arg in given)
+            if is_argument and leaf.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
+                folded[i] = jax.random.fold_in(leaf, microbatch)
+            else:
+                unsure[i] = leaf
+    if unsure:
+        for i, dtype in _key_types(lambda changed: fn(*with_leaves(changed)), unsure).items():
+            keys = jax.random.wrap_key_data(leaves[i], dtype=dtype)
+            folded[i] = jax.random.key_data(_fold(keys, microbatch))
     return with_leaves(folded)
 
 
@@ -62,7 +66,11 @@ def _could_be_raw_keys(leaf: Any) -> bool:
 
 
 def _key_types(fn: Callable[..., Any], arrays: Mapping[int, Any]) -> dict[int, Any]:
-    """The type of key that `fn(arrays)` makes of each array that it uses as raw keys."""
+    """The type of key that `fn(arrays)` makes of each array that it uses as raw keys.
+
+    In `jax.random.normal(state["rng"])`, a `random_wrap` turns the words of `state["rng"]` into a
+    key, so that array is one. Each array is followed through the program to such an op.
+    """
     program = prune(
         from_jaxpr(jax.make_jaxpr(fn)(arrays), final=True, platform=Platform.current().name)
     )
@@ -100,9 +108,9 @@ def warn_of_equal_draws(program: Program, shared: int) -> None:
         return varies
 
     taint(program, [i >= shared for i in range(len(program.inputs))], visit)
-    for op in [op for op, same in equal.items() if same][:1]:
+    if repeated := [op for op, same in equal.items() if same]:
         warn(
             "This random draw is the same in every micro-batch. Pass its key as an argument, and "
             "name that argument in rng_argnums. An integer seed is not a key: use jax.random.key.",
-            op.tag.where,
+            repeated[0].tag.where,
         )

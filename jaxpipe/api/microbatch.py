@@ -224,16 +224,17 @@ class _Loop:
             reductions=(*reductions, *(Reduction.WEIGHTED_MAX if x else mean for x in fp8_state)),
         )
         finished = map(self.finish, wanted, accumulated, results)
-        sums = accumulated[len(results) :]
-        grads = [
-            x if is_state else self.mean(x) for x, is_state in zip(sums, fp8_state, strict=True)
-        ]
-        if self.weight is not None:
-            # If every micro-batch has weight 0, so must the gradient, and fp8 state stays. A term
-            # of the parameters alone is differentiated after the loop, where 0 × inf is a NaN.
-            has_weight = jnp.any(coefficients != 0)
-            each = zip(grads, trained, fp8_state, strict=True)
-            grads = [jnp.where(has_weight, x, old if is_state else 0) for x, old, is_state in each]
+        grads = []
+        # If every micro-batch has weight 0, so must the gradient, and fp8 state stays. A term of
+        # the parameters alone is differentiated after the loop, where 0 × inf is a NaN.
+        has_weight = None if self.weight is None else jnp.any(coefficients != 0)
+        for grad, old, is_state in zip(
+            accumulated[len(results) :], trained, fp8_state, strict=True
+        ):
+            if has_weight is not None:
+                grads.append(jnp.where(has_weight, grad, old if is_state else 0))
+            else:
+                grads.append(grad if is_state else self.mean(grad))
         return jax.tree.unflatten(result_tree, finished), grads, fp8_state
 
     def coefficients(self, batch: Any) -> jax.Array:
@@ -319,7 +320,9 @@ def _check_differentiable(name: str, params: Any, split: Sequence[int]) -> None:
 
 def _stack(arguments: Sequence[tuple[str, Any]], length: int) -> list[Any]:
     """The arguments, with a leading micro-batch axis on every leaf."""
-    leaves = [leaf for name, tree in arguments for leaf in named_leaves(name, tree)]
+    leaves = []
+    for name, tree in arguments:
+        leaves += named_leaves(name, tree)
     if not leaves:
         raise _refusal("split_argnums names no array. Point it at the batch.")
     for path, leaf in leaves:

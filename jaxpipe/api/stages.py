@@ -6,17 +6,17 @@ from typing import Any
 import jax
 
 from jaxpipe.errors import JaxpipeError
-from jaxpipe.frontend.marked import Key, Marked
+from jaxpipe.frontend.marked import ArgumentKey, Marked
 from jaxpipe.frontend.options import check_compiler_options
 from jaxpipe.frontend.tracing import Call, describe_call
 from jaxpipe.runtime.executable import Executable
 
 
-class Lowered(jax.stages.Lowered):
-    """A step's lowered program. Its text has like leaves of different ranks as one argument."""
+class _Stage:
+    """Stands for a step in a stage of JAX's, `program`, which has the attributes that this lacks."""
 
-    def __init__(self, executable: Executable, static: Marked) -> None:
-        self._step, self._static, self._program = executable, static, executable.lowered
+    def __init__(self, executable: Executable, static: Marked, program: Any) -> None:
+        self._step, self._static, self._program = executable, static, program
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_program"), name)
@@ -25,6 +25,10 @@ class Lowered(jax.stages.Lowered):
     def out_info(self) -> Any:
         """The types of the step's results."""
         return self._step.result_types
+
+
+class Lowered(_Stage, jax.stages.Lowered):
+    """A step's lowered program. In its text, the ranks' leaves of one type share an argument."""
 
     def compile(
         self,
@@ -45,26 +49,14 @@ class Lowered(jax.stages.Lowered):
         return Compiled(self._step, self._static, program, options)
 
 
-class Compiled(jax.stages.Compiled):
-    """A step that is compiled for one type of call."""
+class Compiled(_Stage, jax.stages.Compiled):
+    """A step that is compiled for one type of call, with the compiler's `options`."""
 
     def __init__(
-        self,
-        executable: Executable,
-        static: Marked,
-        program: jax.stages.Compiled,
-        options: Mapping[str, Any],
+        self, executable: Executable, static: Marked, program: Any, options: Mapping[str, Any]
     ) -> None:
-        self._step, self._static, self._program = executable, static, program
+        super().__init__(executable, static, program)
         self._options, self._has_run = options, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_program"), name)
-
-    @property
-    def out_info(self) -> Any:
-        """The types of the step's results."""
-        return self._step.result_types
 
     @property
     def input_shardings(self) -> Any:
@@ -98,7 +90,7 @@ def _with_static(
     call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`args` and `kwargs`, with the static arguments of `call` put back if they were left out."""
-    static: Mapping[Key, Any] = call.static_values
+    static: Mapping[ArgumentKey, Any] = call.static_values
     positions = sorted(key for key in static if isinstance(key, int))
     positional = list(args)
     if len(args) + len(positions) == len(call.abstract[0]):

@@ -260,7 +260,8 @@ class Step:
           The lowered program. Its `compile(compiler_options=None)` gives a function that takes the
           step's arguments, and has `as_text`, `memory_analysis` and `cost_analysis`.
         """
-        return Lowered(self._executable(args, kwargs)[0], self._static)
+        executable, _, _ = self._executable(args, kwargs)
+        return Lowered(executable, self._static, executable.lowered)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The types of the step's results, without running or compiling it.
@@ -306,13 +307,13 @@ class Step:
         options = self._options
         call, leaves = describe_call(self._fn, args, kwargs, self._static)
         known = self._known.get(call, deque(maxlen=_MOST_PLACEMENTS))
-        fitting = (each for seen, each in known if self._serves(each, seen, leaves))
-        executable = next((each for each in fitting if each.takes_memories(call)), None)
-        if executable is None:
-            current = list(map(options.target.layout, leaves))
+        for first_seen, executable in known:
+            if executable.takes_memories(call) and self._serves(executable, first_seen, leaves):
+                break
+        else:
             executable = Executable(compile_step(self._fn, call, leaves, options))
             warn_of_repeats(executable.compilation)
-            known.append((current, executable))
+            known.append((list(map(options.target.layout, leaves)), executable))
             self._known[call] = known
         self._known.move_to_end(call)
         if len(self._known) > _MOST_CALLS:
@@ -328,16 +329,16 @@ class Step:
         `first_seen`, which it had when the executable was made. A step can read the Explicit axes
         in a leaf's type, so those must be as they were, unless the leaf is state that is fed back.
         """
-        target, wanted = self._options.target, executable.compilation.input_layouts
-        traced, state = executable.compilation.traced, executable.compilation.successors.values()
-        each = enumerate(zip(specs_in_types(leaves, target), traced.specs, strict=True))
-        if {i for i, (now, before) in each if now != before}.difference(state):
-            return False
+        target, compilation = self._options.target, executable.compilation
+        state = set(compilation.successors.values())
+        for i, spec in enumerate(specs_in_types(leaves, target)):
+            if spec != compilation.traced.specs[i] and i not in state:
+                return False
+        wanted = compilation.input_layouts
         shardings = executable.shardings if isinstance(target.mesh, Mesh) else wanted
-        return all(
-            getattr(leaf, "sharding", None) is sharding
-            or target.layout(leaf) in (None, seen, layout)
-            for leaf, sharding, seen, layout in zip(
-                leaves, shardings, first_seen, wanted, strict=True
-            )
-        )
+        for i, leaf in enumerate(leaves):
+            if getattr(leaf, "sharding", None) is shardings[i]:  # This is quick, and usual.
+                continue
+            if target.layout(leaf) not in (None, first_seen[i], wanted[i]):
+                return False
+        return True

@@ -58,14 +58,13 @@ def read(name: str, text: str | None) -> Module:
         raise JaxpipeError(
             f"{name} can't be checked for hangs: jaxpipe can't read {shown}\n{_REPORT}"
         )
-    for instructions in module.computations.values():
-        for each in instructions:
-            if each.communicates and not each.collective:
-                raise JaxpipeError(
-                    f"{name} can't be checked for hangs: it has a {each.description}, which is a "
-                    "collective that jaxpipe doesn't know. If a compiler option asks for it, leave "
-                    "that out. Otherwise please report it, with the version of JAX."
-                )
+    for each in module.instructions:
+        if each.communicates and not each.collective:
+            raise JaxpipeError(
+                f"{name} can't be checked for hangs: it has a {each.description}, which is a "
+                "collective that jaxpipe doesn't know. If a compiler option asks for it, leave "
+                "that out. Otherwise please report it, with the version of JAX."
+            )
     return module
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from jaxpipe.compiled.hlo import Instruction, numbers
 
-Columns = tuple[range, ...]
+Ranges = tuple[range, ...]
 
 _KEEP_COLUMNS = "all-gather", "all-reduce", "convert", "reduce-scatter"
 
@@ -20,8 +20,8 @@ def width(op: Instruction) -> int | None:
 
 
 def follow(
-    op: Instruction, operands: Sequence[Instruction], marked: Sequence[Columns]
-) -> Columns | None:
+    op: Instruction, operands: Sequence[Instruction], marked: Sequence[Ranges]
+) -> Ranges | None:
     """The columns that `op` computes from the `marked` ones of its operands, or None for any."""
     opcode, last = op.opcode.removesuffix("-start"), len(operands[0].arrays[0].shape) - 1
     is_along_last = numbers(op.find(r"\bdimensions=\{(\d+)\}")) == (last,)
@@ -36,7 +36,7 @@ def follow(
     return None
 
 
-def _concatenated(operands: Sequence[Instruction], marked: Sequence[Columns]) -> Columns:
+def _concatenated(operands: Sequence[Instruction], marked: Sequence[Ranges]) -> Ranges:
     found, start = [], 0
     for operand, columns in zip(operands, marked, strict=True):
         found += [range(start + each.start, start + each.stop) for each in columns]
@@ -44,7 +44,7 @@ def _concatenated(operands: Sequence[Instruction], marked: Sequence[Columns]) ->
     return tuple(found)
 
 
-def _sliced(marked: Columns, start: int, stop: int) -> Columns:
+def _sliced(marked: Ranges, start: int, stop: int) -> Ranges:
     clipped = [range(max(x.start, start) - start, min(x.stop, stop) - start) for x in marked]
     return tuple(each for each in clipped if len(each) > 0)
 

@@ -53,13 +53,14 @@ def forget() -> None:
 def _groupings(module: Module, device_ids: Sequence[int]) -> dict[Grouping, str]:
     """Each grouping of `module`, and one collective that has it. A permute takes the whole mesh."""
     found: dict[Grouping, str] = {}
-    for instructions in module.computations.values():
-        for each in instructions:
-            if each.collective in (None, "collective-permute"):
-                continue
-            groups = [group for group in each.groups(len(device_ids)) if len(group) > 1]
-            grouping = frozenset(tuple(device_ids[i] for i in group) for group in groups)
-            found.setdefault(grouping, each.description)
+    for each in module.instructions:
+        if each.collective in (None, "collective-permute"):
+            continue
+        grouping = set()
+        for group in each.groups(len(device_ids)):
+            if len(group) > 1:
+                grouping.add(tuple(device_ids[i] for i in group))
+        found.setdefault(frozenset(grouping), each.description)
     return found
 
 

@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxpipe.compiled import columns
-from jaxpipe.compiled.columns import Columns
+from jaxpipe.compiled.columns import Ranges
 from jaxpipe.compiled.hlo import Group, Instruction, Module, numbers
 
 
@@ -31,7 +31,7 @@ class _Fact(NamedTuple):
 
     differs: bool
     exact: tuple[int, ...] | None = None
-    columns: Columns | None = None
+    columns: Ranges | None = None
 
 
 _Facts: TypeAlias = "_Fact | list[_Facts]"
@@ -82,19 +82,19 @@ def hazards(module: Module, ranks: np.ndarray, differ: Sequence[bool]) -> list[I
     count = parameters[0].type.count("[") if is_tupled else len(parameters)
     facts: list[_Facts] = [_SAME] * (count - len(differ))
     facts += map(_Fact, differ)
-    search = _Search(module, ranks)
-    search.call(module.entry, [facts] if is_tupled else facts, guarded=False)
-    return list(search.found)
+    interpreter = _Interpreter(module, ranks)
+    interpreter.call(module.entry, [facts] if is_tupled else facts, guarded=False)
+    return list(interpreter.found)
 
 
-class _Search:
+class _Interpreter:
     """Runs a program on facts in place of arrays, and notes the hazards in `found`."""
 
     def __init__(self, module: Module, ranks: np.ndarray) -> None:
         self.module, self.ranks = module, ranks
         self.found: dict[Instruction, None] = {}
         self._results: dict[tuple[str, object, bool], _Facts] = {}
-        self._named = {op.name: op for ops in module.computations.values() for op in ops}
+        self._named = {op.name: op for op in module.instructions}
         self._reaches: dict[tuple[Group, ...], _Reach] = {}
 
     def call(self, computation: str, args: Sequence[_Facts], guarded: bool) -> _Facts:

@@ -1,5 +1,6 @@
 """Reading the text of a compiled XLA program."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -45,17 +46,17 @@ def numbers(text: str | None) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Array:
+class ArrayType:
     """The type of an array, with XLA's name for its dtype."""
 
     dtype: str
     shape: tuple[int, ...]
 
     @staticmethod
-    def of(shape: tuple[int, ...], dtype: Any) -> "Array":
+    def of(shape: tuple[int, ...], dtype: Any) -> "ArrayType":
         """From NumPy's name for the type to XLA's."""
         name = str(dtype).replace("float", "f").replace("uint", "u").replace("int", "s")
-        return Array(name.replace("bool", "pred"), shape)
+        return ArrayType(name.replace("bool", "pred"), shape)
 
     @property
     def nbytes(self) -> int:
@@ -83,9 +84,9 @@ class Instruction:
     rest: str
 
     @cached_property
-    def arrays(self) -> list[Array]:
+    def arrays(self) -> list[ArrayType]:
         """The result, or the leaves of a tuple."""
-        return [Array(dtype, numbers(shape)) for dtype, shape, _ in _ARRAY.findall(self.type)]
+        return [ArrayType(dtype, numbers(shape)) for dtype, shape, _ in _ARRAY.findall(self.type)]
 
     @cached_property
     def layouts(self) -> list[tuple[int, ...]]:
@@ -185,6 +186,9 @@ def _along_axes(mesh: str, devices: str | None, chosen: str) -> np.ndarray:
 
     A mesh is written `'a'=2,'b'=8`. The choice `'b':(2)2` is the part of b that has size 2, and
     comes after parts whose sizes multiply to 2.
+
+    A device's number has a digit for each axis. With the chosen digits set to 0, it is the number
+    of the `first` device of its group. The chosen digits alone say which `member` it is.
     """
     sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", mesh)}
     names, count = list(sizes), math.prod(sizes.values())
@@ -221,6 +225,11 @@ class Module:
                     self.unread.append(line)
             if not any(each.is_root for each in instructions):
                 self.unread.append(header[0])
+
+    @property
+    def instructions(self) -> Iterator[Instruction]:
+        """Those of all computations."""
+        return itertools.chain.from_iterable(self.computations.values())
 
     def root(self, computation: str) -> Instruction:
         """The instruction whose value is the result of `computation`."""

@@ -10,7 +10,7 @@ from jaxpipe.errors import JaxpipeError, did_you_mean
 from jaxpipe.frontend.options import Options
 from jaxpipe.trees import parameters_of
 
-Key = int | str
+ArgumentKey = int | str
 """An argument of a call: its position, or its keyword."""
 
 _Parameter = inspect.Parameter
@@ -28,7 +28,7 @@ class Marked:
     positions: frozenset[int]
     names: frozenset[str]
 
-    def within(self, count: int, kwargs: Mapping[str, Any]) -> list[Key]:
+    def within(self, count: int, kwargs: Mapping[str, Any]) -> list[ArgumentKey]:
         """Those that a call passes, if it has `count` positional arguments."""
         positions = {i % count for i in self.positions if -count <= i < count}
         return [*sorted(positions), *sorted(self.names.intersection(kwargs))]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxpipe.frontend.tracing import Call, Traced
 from jaxpipe.ir.layout import Dims, Layout, Sizes, ways
 from jaxpipe.ir.ops import Constraint
 from jaxpipe.ir.program import Program, Value
+from jaxpipe.target.target import Target
 from jaxpipe.trees import argument_names
 
 
@@ -25,29 +27,35 @@ def requested_of_inputs(
     specs = _specs_of_arguments(call, options)
     matched: set[re.Pattern[str]] = set()
     stated, declared = [], []
-    shapes = [leaf.shape for _, tree in arguments for leaf in jax.tree.leaves(tree)]
     for spec, (name, tree) in zip(specs, arguments, strict=True):
         stated += resolve(spec, tree, name, target, matched)
         declared += annotated(tree, target)
     _warn_of_unmatched(specs, matched, "in_specs")
+    shapes = [shape for shape, _, _ in call.types]
+    return list(map(partial(_requested, target), stated, current, declared, shapes))
 
-    def merge(
-        spec: Layout | None, now: Layout | None, in_model: Layout | None, shape: tuple[int, ...]
-    ) -> Layout | None:
-        if spec is None and in_model and any(_undivided(in_model, shape, target.sizes)):
-            spec = in_model  # No array can have that layout, so the one it has says nothing.
-        if spec is None:
-            # An array that is replicated on the whole mesh just hasn't been placed yet.
-            unplaced = now is None or (
-                in_model is not None and now == Layout.replicated(len(in_model.dims))
-            )
-            return in_model if unplaced else now
-        if now is None or target.pipe_axis in spec.sharded:
-            return spec
-        # A spec that is silent about the pipe axis leaves the array where it is on that axis.
-        return now if now.without(target.pipe_axis).dims == spec.dims else spec.on(now.rank)
 
-    return list(map(merge, stated, current, declared, shapes))
+def _requested(
+    target: Target,
+    stated: Layout | None,
+    current: Layout | None,
+    declared: Layout | None,
+    shape: tuple[int, ...],
+) -> Layout | None:
+    """The layout of a leaf, by its spec, by where it is now, and by its model's annotation."""
+    if stated is None and declared and any(_undivided(declared, shape, target.sizes)):
+        stated = declared  # No array can have that layout, so the one it has says nothing.
+    if current is None:
+        return stated or declared
+    if stated is None:
+        # An array that is replicated on the whole mesh just hasn't been placed yet.
+        return declared if declared and current == Layout.replicated(len(shape)) else current
+    if target.pipe_axis in stated.sharded:
+        return stated
+    # A spec that is silent about the pipe axis leaves the array where it is on that axis.
+    if current.without(target.pipe_axis).dims == stated.dims:
+        return current
+    return stated.on(current.rank)
 
 
 def divided(
@@ -62,7 +70,8 @@ def divided(
         if layout and any(dims := _undivided(layout, value.shape, sizes)):
             even[i] = layout.without(*sum(dims, ()))
             dims = tuple(axes if n > 1 else () for axes, n in zip(dims, value.shape, strict=True))
-            uneven.update({i: dims} if any(dims) else {})
+            if any(dims):
+                uneven[i] = dims
     return even, uneven
 
 
@@ -89,10 +98,10 @@ def _specs_of_arguments(call: Call, options: Options) -> list[Any]:
 
 def stated_specs(call: Call, options: Options) -> list[PartitionSpec | None]:
     """Each input's spec. Unlike its layout, that still has the mesh's axes of size 1."""
-    args, kwargs = call.abstract
-    trees = *args, *kwargs.values()
-    each = zip(_specs_of_arguments(call, options), trees, strict=True)
-    return [spec for given, tree in each for spec in leaf_specs(given, tree, "", set())]
+    specs = []
+    for given, (name, tree) in zip(_specs_of_arguments(call, options), call.arguments, strict=True):
+        specs += leaf_specs(given, tree, name, set())
+    return specs
 
 
 def requested_of_outputs(traced: Traced, options: Options) -> list[Layout | None]:
@@ -102,10 +111,11 @@ def requested_of_outputs(traced: Traced, options: Options) -> list[Layout | None
     specs, matched = options.out_specs, set[re.Pattern[str]]()
     by_position = type(specs) in (tuple, list) and type(result) in (tuple, list)
     if by_position and len(specs) == len(result):
-        parts = [(spec, result[i], f"result[{i}]") for i, spec in enumerate(specs)]
+        layouts = []
+        for i, spec in enumerate(specs):
+            layouts += resolve(spec, result[i], f"result[{i}]", options.target, matched)
     else:
-        parts = [(specs, result, "result")]
-    layouts = [x for part in parts for x in resolve(*part, options.target, matched)]
+        layouts = resolve(specs, result, "result", options.target, matched)
     _warn_of_unmatched(specs, matched, "out_specs")
     return [x or _pinned(program, v, sizes) for x, v in zip(layouts, program.outputs, strict=True)]
 
@@ -120,8 +130,11 @@ def _pinned(program: Program, value: Value, sizes: Sizes) -> Layout | None:
 
 
 def _warn_of_unmatched(specs: Any, matched: set[re.Pattern[str]], option: str) -> None:
-    sets = [given for given in jax.tree.leaves(specs) if isinstance(given, Rules)]
-    for pattern in dict.fromkeys(p for given in sets for p, _ in given.entries if p not in matched):
+    unmatched = []
+    for given in jax.tree.leaves(specs):
+        if isinstance(given, Rules):
+            unmatched += [pattern for pattern, _ in given.entries if pattern not in matched]
+    for pattern in dict.fromkeys(unmatched):
         warn(
             f"The pattern {pattern.pattern!r} in {option} matches no leaf. "
             "Paths are written like layers/3/up/kernel."

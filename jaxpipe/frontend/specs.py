@@ -66,7 +66,8 @@ def axes_named(specs: Any) -> Axes:
         if isinstance(given, Rules):
             found += axes_named([spec for _, spec in given.entries])
         elif isinstance(given, PartitionSpec):
-            found += (axis for entry in compat.spec_entries(given) for axis in entry_axes(entry))
+            for entry in compat.spec_entries(given):
+                found += entry_axes(entry)
     return tuple(dict.fromkeys(found))
 
 
@@ -82,11 +83,11 @@ def resolve(
       target: Has the mesh.
       matched: Collects the patterns that matched some leaf.
     """
-    each = zip(leaf_specs(specs, tree, name, matched), named_leaves(name, tree), strict=True)
-    return [
-        None if spec is None else _layout(spec, leaf.shape, target, what)
-        for spec, (what, leaf) in each
-    ]
+    layouts = []
+    named = named_leaves(name, tree)
+    for spec, (what, leaf) in zip(leaf_specs(specs, tree, name, matched), named, strict=True):
+        layouts.append(None if spec is None else _layout(spec, leaf.shape, target, what))
+    return layouts
 
 
 def leaf_specs(
@@ -107,11 +108,12 @@ def leaf_specs(
         if not isinstance(given, PartitionSpec | Rules | None):
             raise JaxpipeError(f"The spec for {here} is {given!r}. Use a PartitionSpec or None.")
         leaves = jax.tree_util.tree_leaves_with_path(subtree)
-        for (path, leaf), (what, _) in zip(leaves, named_leaves(here, subtree), strict=True):
+        for path, leaf in leaves:
             spec: Any = given
             if isinstance(given, Rules):
                 spec = _first_match(given, slashed((*prefix, *path)), matched)
             if spec is not None and (spec.unreduced or spec.reduced):
+                what = here + jax.tree_util.keystr(path)
                 raise JaxpipeError(
                     f"The spec {spec} of {what} has reduced or unreduced axes. A step's arguments "
                     "and results are whole values, so leave those out."
@@ -155,9 +157,9 @@ def annotated(tree: Any, target: Target) -> list[Layout | None]:
         if names is None or len(leaves) != 1 or len(names) != len(leaves[0].shape):
             layouts += [None] * len(leaves)
             continue
-        dims = [
-            tuple(axis for axis in entry_axes(entry) if sizes.get(axis, 1) > 1) for entry in names
-        ]
+        dims = []
+        for entry in names:
+            dims.append(tuple(axis for axis in entry_axes(entry) if sizes.get(axis, 1) > 1))
         layout = Layout(worth_padding(dims, leaves[0].shape, target))
         usable = layout.sharded and len(set(layout.sharded)) == len(layout.sharded)
         layouts.append(layout if usable else None)
@@ -165,7 +167,11 @@ def annotated(tree: Any, target: Target) -> list[Layout | None]:
 
 
 def worth_padding(dims: Sequence[Axes], shape: tuple[int, ...], target: Target) -> Dims:
-    """`dims`, without axes that don't divide if they outnumber the entries, or are the ranks'."""
+    """`dims`, less the axes that it would be pointless to pad for.
+
+    A length of 10 on 4 devices is padded to 12. A length of 3 isn't, since a device would have only
+    padding. Nor is any dimension that the pipe axis splits.
+    """
 
     def is_kept(axes: Axes, length: int) -> bool:
         parts = ways(axes, target.sizes)

@@ -13,7 +13,7 @@ from jax.tree_util import GetAttrKey
 
 from jaxpipe.errors import JaxpipeError, warn
 from jaxpipe.frontend.feedback import find_successors
-from jaxpipe.frontend.marked import Key, Marked
+from jaxpipe.frontend.marked import ArgumentKey, Marked
 from jaxpipe.frontend.meshes import Ambient, ambient_choices, trace_under
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.settings import Settings, current_settings, is_debugging
@@ -21,7 +21,14 @@ from jaxpipe.ir.memories import HOST_KIND, copied, is_host_type, is_offload
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import rewrite
-from jaxpipe.trees import Structure, argument_names, in_signature_order, named_leaves, slashed
+from jaxpipe.trees import (
+    Structure,
+    argument_names,
+    in_signature_order,
+    is_array,
+    named_leaves,
+    slashed,
+)
 
 _LARGE_CONSTANT = 2**20
 """Bytes. A step that closes over an array of this size gets a warning."""
@@ -47,7 +54,7 @@ class Call:
     fn: Callable[..., Any] = field(compare=False)
     tree: Structure
     types: tuple[tuple[tuple[int, ...], Any, bool], ...]
-    static: tuple[tuple[Key, type, Any], ...]
+    static: tuple[tuple[ArgumentKey, type, Any], ...]
     settings: Settings
     debugging: bool
     in_host: frozenset[int] = field(compare=False)
@@ -57,11 +64,11 @@ class Call:
         return self.tree.unflatten([Value(*each).struct for each in self.types])
 
     @property
-    def static_values(self) -> dict[Key, Any]:
+    def static_values(self) -> dict[ArgumentKey, Any]:
         return {key: value for key, _, value in self.static}
 
     @property
-    def keys(self) -> list[Key]:
+    def keys(self) -> list[ArgumentKey]:
         """The position or the keyword of each of `arguments`."""
         args, kwargs = self.abstract
         return [*range(len(args)), *kwargs]
@@ -157,11 +164,10 @@ def _trace(
     types, platform = jax.tree.leaves(call.abstract), options.target.platform.name
     keep_marks = options.microbatches is not None
     program, result, ambient = trace_under(choices, flat, types, platform, keep_marks)
-    leaves = [
-        Leaf(name + jax.tree_util.keystr(path), slashed(path) or name, position)
-        for position, (name, tree) in enumerate(call.arguments)
-        for path, _ in jax.tree_util.tree_leaves_with_path(tree)
-    ]
+    leaves = []
+    for position, (name, argument) in enumerate(call.arguments):
+        for path, _ in jax.tree.leaves_with_path(argument):
+            leaves.append(Leaf(name + jax.tree_util.keystr(path), slashed(path) or name, position))
     if in_host:  # The copies in `flat` were only for the types.
         given = {program.inputs[i] for i in in_host}
         program = rewrite(
@@ -229,7 +235,7 @@ def _on_host(constant: Constant) -> Op:
 
 
 def with_arguments(
-    args: Sequence[Any], kwargs: Mapping[str, Any], new: Mapping[Key, Any]
+    args: Sequence[Any], kwargs: Mapping[str, Any], new: Mapping[ArgumentKey, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call's arguments, with those of `new` in place of some."""
     positional = tuple(new.get(i, arg) for i, arg in enumerate(args))
@@ -263,7 +269,7 @@ def describe_call(
 
 
 def _bad_argument(
-    fn: Any, args: Sequence[Any], kwargs: Any, static: Collection[Key], error: Exception
+    fn: Any, args: Sequence[Any], kwargs: Any, static: Collection[ArgumentKey], error: Exception
 ) -> JaxpipeError:
     args, kwargs = with_arguments(args, kwargs, dict.fromkeys(static))
     named = [*zip(argument_names(fn, len(args)), args, strict=True), *kwargs.items()]
@@ -274,9 +280,7 @@ def _bad_argument(
                     f"{path} is {leaf}, which JAX's {jnp.result_type(int)} can't hold. Pass a "
                     "float, or name its argument in static_argnums."
                 )
-            if not isinstance(leaf, jax.ShapeDtypeStruct) and not jax.extend.core.valid_jaxtype(
-                leaf
-            ):
+            if not is_array(leaf):
                 return JaxpipeError(
                     f"{path} is a {type(leaf).__name__} that JAX can't take as an array. "
                     "Close over it, or name its argument in static_argnums."

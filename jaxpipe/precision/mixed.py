@@ -22,17 +22,17 @@ from jaxpipe.precision.policy import Policy
 from jaxpipe.precision.retype import read, retype_inside
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 def autocast(
-    fn: Callable[Arguments, Result],
+    fn: Callable[Arguments, Returned],
     dtype: DTypeLike,
     *,
     level: str = "O1",
     allow: Iterable[str | Primitive] = (),
     deny: Iterable[str | Primitive] = (),
-) -> Callable[Arguments, Result]:
+) -> Callable[Arguments, Returned]:
     """`fn` in mixed precision. Its results, and the gradients of its arguments, keep their types.
 
     Only float32 is lowered. Exponentials, logarithms, powers and sums stay in float32, and with
@@ -60,7 +60,7 @@ def autocast(
     policy = Policy.parse(dtype, level, allow, deny)
 
     @functools.wraps(fn, updated=())
-    def mixed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def mixed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
         leaves, tree = jax.tree.flatten((args, kwargs))
         leaves = [jnp.asarray(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         returned: list[Any] = []
@@ -117,8 +117,8 @@ def _with_anchored_marks(program: Program, varying: Sequence[Value]) -> Program:
     for i, op in enumerate(program.ops):
         if isinstance(op, Mark):
             later = {*free_values(program.ops[i:]), *program.outputs}
-            for value in [value for value in live if value in later][-1:]:
-                op = op.rewired([value], [value.fresh()], op.tag)
+            if crossing := [value for value in live if value in later]:
+                op = op.rewired(crossing[-1:], [crossing[-1].fresh()], op.tag)
             builder.add(substitute(op, new))
             new.update(zip(op.inputs, op.outputs, strict=True))
             continue

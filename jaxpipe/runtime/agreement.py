@@ -76,10 +76,11 @@ def _check_host_values(named: Sequence[tuple[str, Any]]) -> None:
 
     Such a value stands for the global array, so it must not be just this host's rows.
     """
-    contents = (
-        b"" if transfer.is_placed(leaf) else np.asarray(shards.raw(leaf)).tobytes()
-        for _, leaf in named
-    )
+
+    def content(leaf: Any) -> bytes:
+        return b"" if transfer.is_placed(leaf) else np.asarray(shards.raw(leaf)).tobytes()
+
+    contents = (content(leaf) for _, leaf in named)
     if named and (difference := hosts.first_difference(contents)):
         raise JaxpipeError(
             f"{named[difference[0]][0]} differs between processes 0 and {difference[1]}. Pass the "

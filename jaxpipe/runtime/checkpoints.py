@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -98,13 +98,12 @@ def _restore(path: str, reader: Any, like: Any) -> Any:
     leaves = {savable.key_of(path): leaf for path, leaf in paths}
     names = dict(zip(leaves, dict(named_leaves("like", like)), strict=True))
     with hosts.together():
-        wanted = {
-            key: _request(path, names[key], leaf, reader.leaves[key])
-            if key in reader.leaves
-            else _refuse_missing(path, names[key], key, reader.leaves)
-            for key, leaf in leaves.items()
-            if key in reader.leaves or not is_empty(leaf)
-        }
+        wanted = {}
+        for key, leaf in leaves.items():
+            if key in reader.leaves:
+                wanted[key] = _request(path, names[key], leaf, reader.leaves[key])
+            elif not is_empty(leaf):
+                raise _missing(path, names[key], key, reader.leaves)
         found = _read(path, reader, wanted, names)
     if reader.checksums is not None:
         _refuse_damage(path, reader.checksums, {key: found[key] for key in wanted}, names)
@@ -130,7 +129,7 @@ def _unchanged(folder: Folder | None, version: Any) -> Iterator[None]:
         failure = error
     if folder:
         changed = np.array([folder.version() != version], np.int32)
-        if (hosts.total(changed) if jax.process_count() > 1 else changed).any():
+        if hosts.total(changed).any():
             raise _Replaced
     if failure:
         raise failure
@@ -206,9 +205,7 @@ def _draft_in(folder: Folder, overwrite: bool) -> Iterator[str]:
         with hosts.together():
             if jax.process_index() == 0:
                 token[0] = replacement.enter_context(folder.replacing(overwrite))
-        if jax.process_count() > 1:
-            token = hosts.total(token)
-        yield str(folder.draft(int(token[0])))
+        yield str(folder.draft(int(hosts.total(token)[0])))
         with hosts.together():
             replacement.close()
 
@@ -270,9 +267,9 @@ def _open(path: str, source: Any) -> Any:
             ) from error
 
 
-def _refuse_missing(path: str, name: str, key: tuple[str, ...], saved: Any) -> NoReturn:
+def _missing(path: str, name: str, key: tuple[str, ...], saved: Any) -> JaxpipeError:
     nearest = difflib.get_close_matches("/".join(key), map("/".join, saved), cutoff=0)
-    raise JaxpipeError(
+    return JaxpipeError(
         f"The checkpoint at {path} has nothing for {name}. Its nearest leaves are "
         f"{', '.join(nearest)}. Give `like` the saved structure, or None for this leaf."
     )
@@ -332,8 +329,9 @@ def _read(path: str, reader: Any, wanted: dict[Any, Any], names: dict[Any, str])
         return reader.read(wanted)
     except Exception as error:
         keys = list(wanted)
-        for half in (keys[: len(keys) // 2], keys[len(keys) // 2 :]) if len(keys) > 1 else ():
-            _read(path, reader, {key: wanted[key] for key in half}, names)
+        if middle := len(keys) // 2:
+            for half in keys[:middle], keys[middle:]:
+                _read(path, reader, {key: wanted[key] for key in half}, names)
         what = names[keys[0]] if len(keys) == 1 else "the leaves"
         raise JaxpipeError(
             f"Can't read {what} from the checkpoint at {path}. If it is truncated or damaged, "
@@ -342,7 +340,7 @@ def _read(path: str, reader: Any, wanted: dict[Any, Any], names: dict[Any, str])
 
 
 def _refuse_damage(
-    path: str, table: checksums.Table, found: dict[Any, Any], names: dict[Any, str]
+    path: str, table: checksums.Digests, found: dict[Any, Any], names: dict[Any, str]
 ) -> None:
     damaged = checksums.damaged(table, found)
     with hosts.together():

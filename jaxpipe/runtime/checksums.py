@@ -12,15 +12,15 @@ import numpy as np
 
 from jaxpipe.runtime import fingerprints, shards
 
-Key = tuple[str, ...]
+LeafKey = tuple[str, ...]
 
-Table = dict[str, dict[str, str]]
+Digests = dict[str, dict[str, str]]
 """A digest for each leaf, by its name in Orbax, and for each type that it can be restored as."""
 
 _NARROWED = {"float64": "float32", "int64": "int32", "uint64": "uint32", "complex128": "complex64"}
 
 
-def table_of(leaves: Mapping[Key, Any]) -> tuple[Table, bool]:
+def table_of(leaves: Mapping[LeafKey, Any]) -> tuple[Digests, bool]:
     """Also tells whether all replicas agree. Every process must call it.
 
     The table of process 0 is the one to save, since Orbax writes that process's host values.
@@ -29,14 +29,14 @@ def table_of(leaves: Mapping[Key, Any]) -> tuple[Table, bool]:
     forms = [(key, array.dtype.name) for key, array in arrays.items()]
     forms += [(key, _NARROWED[dtype]) for key, dtype in forms if dtype in _NARROWED]
     found = fingerprints.of([arrays[key] for key, _ in forms], [np.dtype(t) for _, t in forms])
-    table: Table = {".".join(key): {} for key in leaves}
+    table: Digests = {".".join(key): {} for key in leaves}
     for (key, dtype), fingerprint in zip(forms, found, strict=True):
         if fingerprint:
             table[".".join(key)][dtype] = fingerprint.digest
     return table, all(each.replicas_agree for each in found if each)
 
 
-def damaged(table: Table, leaves: Mapping[Key, Any]) -> list[Key]:
+def damaged(table: Digests, leaves: Mapping[LeafKey, Any]) -> list[LeafKey]:
     """Those of the restored `leaves` that aren't what was saved, as far as this process holds them.
 
     Every process must call it.

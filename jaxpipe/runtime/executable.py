@@ -1,7 +1,7 @@
-"""Running a compiled step on the user's arrays."""
+"""Compiling a planned step with XLA, and running it on the user's arrays."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from typing import Any, cast
@@ -34,6 +34,7 @@ class Executable:
     def __init__(self, compilation: Compilation) -> None:
         self.compilation = compilation
         self._has_run = False
+        self._shared_padding = cache(shards.padding)  # For the arguments that aren't donated.
 
     @cached_property
     def shardings(self) -> list[jax.NamedSharding]:
@@ -127,13 +128,11 @@ class Executable:
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         """`leaves` where the step wants them. Those already there are returned as they are."""
         placed = list(leaves)
-        astray = [
-            i
-            for i, (leaf, sharding) in enumerate(zip(leaves, self.shardings, strict=True))
-            if getattr(leaf, "sharding", None) is not sharding
-            or type(leaf) is jax.ShapeDtypeStruct
-            or leaf.is_deleted()
-        ]
+        astray = []
+        for i, (leaf, sharding) in enumerate(zip(leaves, self.shardings, strict=True)):
+            is_there = getattr(leaf, "sharding", None) is sharding
+            if not is_there or type(leaf) is jax.ShapeDtypeStruct or leaf.is_deleted():
+                astray.append(i)
         transfer.refuse_unreadable([(self.names[i], leaves[i]) for i in astray])
         moved = transfer.put([leaves[i] for i in astray], [self.shardings[i] for i in astray])
         for i, leaf in zip(astray, moved, strict=True):
@@ -161,12 +160,11 @@ class Executable:
             agreement.check_arguments(list(zip(self.names, given, strict=True)))
         self._has_run = True
 
-        arguments = [
-            joiner.join([leaves[i] for i in group.leaves], padding)
-            if joiner
-            else leaves[group.leaves[0]]
-            for (group, joiner), padding in zip(self._inputs, self._paddings, strict=True)
-        ]
+        arguments = []
+        for group, joiner in self._inputs:
+            own = [leaves[i] for i in group.leaves]
+            padding = shards.padding if group.donated else self._shared_padding
+            arguments.append(joiner.join(own, padding) if joiner else own[0])
         if self.compilation.call.debugging:
             results = run_checked(
                 lambda: self._split(compiled(*arguments)), self.compilation, leaves
@@ -195,10 +193,8 @@ class Executable:
     def _refuse_too_much_in_host(self) -> None:
         """A GPU's pool of pinned memory would run out only after XLA has taken the arguments."""
         done = self.compilation
-        needed, limit = (
-            peak_host_bytes(done.program, done.input_groups, done.target),
-            pinned_limit(),
-        )
+        needed = peak_host_bytes(done.program, done.input_groups, done.target)
+        limit = pinned_limit()
         if needed > limit:
             raise JaxpipeError(
                 f"{done.name} keeps {needed / GIB:.3g} GiB in host memory for each GPU, but XLA "
@@ -233,12 +229,6 @@ class Executable:
         return [i for i, donated in enumerate(self.compilation.donated) if donated]
 
     @cached_property
-    def _paddings(self) -> list[Callable[..., jax.Array]]:
-        """Where each argument gets its padding. Those that aren't donated can all share theirs."""
-        shared = cache(shards.padding)
-        return [shards.padding if group.donated else shared for group, _ in self._inputs]
-
-    @cached_property
     def _inputs(self) -> list[tuple[LeafGroup, Joiner | None]]:
         return self._joiners(self.compilation.input_groups)
 
@@ -254,11 +244,11 @@ class Executable:
     @cached_property
     def _next_joiners(self) -> list[Joiner | None]:
         """For each result, the joiner of the argument that it becomes when it is fed back."""
-        joiners: dict[Any, Joiner | None] = {
-            (group.leaves, group.ranks, group.layout): joiner for group, joiner in self._inputs
-        }
-        successor = self.compilation.successors.get
-        return [
-            joiners.get((tuple(map(successor, group.leaves)), group.ranks, group.layout))
-            for group in self.compilation.output_groups
-        ]
+        of_arguments: dict[Any, Joiner | None] = {}
+        for group, joiner in self._inputs:
+            of_arguments[group.leaves, group.ranks, group.layout] = joiner
+        joiners = []
+        for group in self.compilation.output_groups:
+            fed_back_as = tuple(map(self.compilation.successors.get, group.leaves))
+            joiners.append(of_arguments.get((fed_back_as, group.ranks, group.layout)))
+        return joiners

@@ -1,13 +1,14 @@
 """Fingerprints of arrays, which don't depend on how an array is sharded.
 
-Each entry is hashed with its position in the whole array, and the hashes are summed. So each shard
-is summed where it lies, and only the sums travel. Changing one entry of up to 32 bits always
-changes the fingerprint. Checkpoints store fingerprints, so the definition must never change: it is
-part of their format, in docs/checkpoints.md.
+The fingerprint of [a, b, c, d] is hash(0, a) + hash(1, b) + hash(2, c) + hash(3, d). So a device
+that holds [c, d] sums its two terms where they lie, and only the sums travel. Changing one entry of
+up to 32 bits always changes the fingerprint. Checkpoints store fingerprints, so the definition must
+never change: it is part of their format, in docs/checkpoints.md.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,20 +50,21 @@ def of(leaves: Sequence[Any], dtypes: Sequence[Any] | None = None) -> list[Finge
     """
     arrays = [shards.raw(x) if isinstance(x, jax.Array) else np.asarray(x) for x in leaves]
     dtypes = dtypes or [array.dtype for array in arrays]
-    holders = [
-        hosts.holders(array.sharding) if isinstance(array, jax.Array) else {jax.process_index()}
-        for array in arrays
-    ]
+    holders = list(map(_holders, arrays))
     with hosts.together(), jax.set_mesh(None):
         sums = np.array(list(map(_local_sums, arrays, dtypes)))
     if shared := [i for i, processes in enumerate(holders) if len(processes) > 1]:
         sums[shared] = hosts.total(sums[shared])
-    return [
-        Fingerprint("{:08x}{:08x}".format(*first % 2**32), not excess.any())
-        if len(processes) > 1 or jax.process_index() in processes
-        else None
-        for (first, excess), processes in zip(sums, holders, strict=True)
-    ]
+    found: list[Fingerprint | None] = []
+    for (first, excess), processes in zip(sums, holders, strict=True):
+        is_known = len(processes) > 1 or jax.process_index() in processes
+        digest = "{:08x}{:08x}".format(*first % 2**32)
+        found.append(Fingerprint(digest, not excess.any()) if is_known else None)
+    return found
+
+
+def _holders(array: Any) -> set[int]:
+    return hosts.holders(array.sharding) if isinstance(array, jax.Array) else {jax.process_index()}
 
 
 def replicas(array: jax.Array) -> int:
@@ -81,10 +83,10 @@ def _local_sums(array: Any, dtype: Any) -> np.ndarray:
     if not isinstance(array, jax.Array):
         return np.array([_on_host(array, dtype, 0, strides), (0, 0)], np.int64)
     parts = array.addressable_shards
-    starts = [
-        sum((span.start or 0) * stride for span, stride in zip(part.index, strides, strict=True))
-        for part in parts
-    ]
+    starts = []
+    for part in parts:
+        corner = [span.start or 0 for span in part.index]
+        starts.append(sum(map(operator.mul, corner, strides)))
     if parts and dtype == array.dtype and _suits_a_device(parts[0].data):
         sums = _on_devices([part.data for part in parts], starts, strides)
     else:

@@ -39,6 +39,8 @@ def first_difference(contents: Iterable[bytes]) -> tuple[int, int] | None:
 
 def total(own: np.ndarray) -> np.ndarray:
     """The sum of every process's array. It travels as bytes, so JAX can't narrow it."""
+    if jax.process_count() == 1:
+        return own
     rows = np.frombuffer(_exchange(own.tobytes()).tobytes(), own.dtype)
     return rows.reshape(-1, *own.shape).sum(0)
 

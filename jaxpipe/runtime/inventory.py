@@ -80,7 +80,9 @@ def is_vacant(folder: Any) -> bool:
 
 def discard_unfinished(folder: Any) -> None:
     """Leaves the first file, so that what is left is still known as unfinished after a kill."""
-    for name in names_in(folder) - {FIRST_FILE} if folder.exists() else ():
+    if not folder.exists():
+        return
+    for name in names_in(folder) - {FIRST_FILE}:
         if (folder / name).is_dir():
             (folder / name).rmtree()
         else:

@@ -1,16 +1,18 @@
 """Joining the leaves of different ranks into the program's arguments, and splitting its results.
 
-Neither copies anything: a joined array and its leaves are two views of the same device buffers.
+Say layer 0's weight lives on rank 0, and layer 1's on rank 1. All devices run one program, which
+has one argument for both: an array whose shards are the first weight's on rank 0, and the second's
+on rank 1. A rank without such a weight has zeros there, as padding.
+
+Nothing is copied: a joined array and its leaves are two views of the same device buffers.
 """
 
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
 from jaxpipe.backend.groups import LeafGroup, sharding_in
 from jaxpipe.runtime import shards
@@ -35,18 +37,22 @@ class Joiner:
         self._forget = partial(_forget, weakref.ref(self))
 
         # Shards are in the order of a mesh's local devices, for the whole mesh as for a rank's.
-        self._devices = _local_devices(self._sharding)
+        self._devices = shards.local_devices(self._sharding)
         position = {device: i for i, device in enumerate(self._devices)}
-        shardings = [
-            sharding_in(target, group.layout.on(rank), group.in_host) for rank in group.ranks
-        ]
-        self._ranks = [(s, [position[d] for d in _local_devices(s)]) for s in shardings]
+        self._ranks = []
+        for rank in group.ranks:
+            sharding = sharding_in(target, group.layout.on(rank), group.in_host)
+            self._ranks.append((sharding, [position[d] for d in shards.local_devices(sharding)]))
 
     def join(self, leaves: Sequence[jax.Array], padding: Callable[..., jax.Array]) -> jax.Array:
         """One array of `leaves`. `padding` fills in for the other ranks, as `shards.padding`."""
-        if (last := self._last) and all(map(operator.is_, leaves, map(operator.call, last[0]))):
-            return last[1]
-        held = {k: v for leaf in leaves for k, v in shards.by_device(shards.raw(leaf)).items()}
+        if last := self._last:
+            references, joined = last
+            if all(leaf is known() for leaf, known in zip(leaves, references, strict=True)):
+                return joined
+        held = {}
+        for leaf in leaves:
+            held |= shards.by_device(shards.raw(leaf))
         shape, dtype = self._sharding.shard_shape(self._joined.shape), self._joined.dtype
         kind = self._sharding.memory_kind
         parts = [held[d] if d in held else padding(shape, dtype, d, kind) for d in self._devices]
@@ -73,7 +79,3 @@ def _forget(reference: weakref.ref[Joiner], _: Any) -> None:
     """
     if joiner := reference():
         joiner._last = None
-
-
-def _local_devices(sharding: NamedSharding) -> list[Any]:
-    return list(sharding.mesh.local_devices)  # type: ignore[union-attr]

@@ -1,5 +1,6 @@
 """`make_mesh`: arranging the devices so that the busiest axes get the fastest links."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -85,8 +86,10 @@ def _spread_over_hosts(count: int) -> list[Any]:
             f"A mesh of {count} devices can't have equally many on each of {hosts} processes. "
             f"Make its size a multiple of {hosts}."
         )
-    owned = [[d for d in jax.devices() if d.process_index == host] for host in range(hosts)]
-    return [device for devices in owned for device in devices[: count // hosts]]
+    devices = []
+    for host in range(hosts):
+        devices += [d for d in jax.devices() if d.process_index == host][: count // hosts]
+    return devices
 
 
 def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
@@ -109,10 +112,15 @@ def _arranged(devices: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
 
 
 def _nearby(devices: Sequence[Any], shape: Sequence[int]) -> list[Any]:
-    """`devices`, divided along each axis in turn, so that the last axis is left with neighbours."""
+    """`devices`, in an order that gives the last axis of `shape` neighbours.
+
+    For the shape (2, 4) on a grid of 4 x 2 chips, the first axis halves the grid's longer side. The
+    second is then left with two squares of 2 x 2, which it halves twice more.
+    """
     groups = [list(devices)]
-    for parts in (factor for size in shape for factor in _prime_factors(size)):
-        groups = [part for group in groups for part in _divided(group, parts)]
+    for size in shape:
+        for parts in _prime_factors(size):
+            groups = list(itertools.chain.from_iterable(_divided(x, parts) for x in groups))
     return [device for [device] in groups]
 
 
@@ -125,7 +133,8 @@ def _divided(devices: Sequence[Any], parts: int) -> list[list[Any]]:
     order = sorted(
         range(len(devices)), key=lambda i: (slice_of(devices[i]), places[i, dims].tolist())
     )
-    return [[devices[i] for i in group] for group in np.reshape(order, (parts, -1))]
+    ordered, size = [devices[i] for i in order], len(devices) // parts
+    return [ordered[start : start + size] for start in range(0, len(devices), size)]
 
 
 def _place_of(device: Any) -> tuple[int, ...]:

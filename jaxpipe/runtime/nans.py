@@ -3,6 +3,7 @@
 A compiled program can't say where that was. So, as `jax.jit` does, the step is run again op by op.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -36,11 +37,12 @@ def run_checked(
 ) -> list[Any]:
     """The results of `run`, which runs a step on `leaves`. On a NaN, all processes raise."""
     tests: dict[str, Any] = {"a NaN": np.isnan} if jax.debug_nans.value else {}
-    tests |= {"an infinity": np.isinf} if jax.debug_infs.value else {}
+    if jax.debug_infs.value:
+        tests["an infinity"] = np.isinf
     # JAX's own check raises a private exception, and only in the processes that hold the value.
     with jax.debug_nans(False), jax.debug_infs(False), under_mesh(None):
         results = run()
-        checks = [(i, kind) for i in range(len(results)) for kind in tests]
+        checks = list(itertools.product(range(len(results)), tests))
         here = [_holds(tests[kind], results[i]) for i, kind in checks]
         spans_hosts = hosts.spans_all(compilation.target.sharding(Layout.replicated(0)))
         anywhere = hosts.total(np.array(here, "int32")) if spans_hosts and checks else here
@@ -110,7 +112,8 @@ class _Sources:
     def note(self, arrays: Sequence[Any], source: Op | Leaf) -> None:
         for x in filter(partial(_holds, self.test), arrays):
             self.known[id(x)] = x, source
-            self.latest = self.latest if isinstance(source, Constant) and self.latest else source
+            if not (self.latest and isinstance(source, Constant)):
+                self.latest = source
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -124,7 +127,8 @@ class _Probe(Op):
     def run(self, *args: Any) -> Sequence[Any]:
         count, sources = len(self.watched.inputs), self.sources
         inherited = [sources.of(x) for x in args[:count] if _holds(sources.test, x)]
-        inherited += [sources.latest] if isinstance(self.watched, _EAGER) else []
+        if isinstance(self.watched, _EAGER):
+            inherited.append(sources.latest)
         # A literal NaN, such as `jnp.var` has for an empty array, is the least likely source.
         likely = sorted(filter(None, inherited), key=lambda source: isinstance(source, Constant))
         sources.note(args[count:], likely[0] if likely else self.watched)
@@ -134,11 +138,7 @@ class _Probe(Op):
 def _with_probes(program: Program, sources: _Sources) -> Program:
     ops: list[Op] = []
     for op in program.ops:
-        bodies = (
-            tuple(_with_probes(body, sources) for body in op.bodies)
-            if isinstance(op, _EAGER)
-            else ()
-        )
-        ops.append(replace(op, bodies=bodies) if bodies else op)
-        ops.append(_Probe(op.inputs + op.outputs, (), watched=ops[-1], sources=sources))
+        if isinstance(op, _EAGER):
+            op = replace(op, bodies=tuple(_with_probes(body, sources) for body in op.bodies))
+        ops += op, _Probe(op.inputs + op.outputs, (), watched=op, sources=sources)
     return program.with_ops(ops)

@@ -1,6 +1,7 @@
 """Moving an array between any two sets of devices across hosts, which `device_put` can't do.
 
-The array is cut into cells, each of which lies within one shard both before and after. Cells
+Say 12 rows lie in shards of 6 on two devices, and are wanted in shards of 4 on three others. They
+are cut into *cells* of 2 rows, each of which lies within one shard both before and after. Cells
 travel in rounds of `ppermute`, so a device holds only its old shard, its new one and a cell.
 """
 
@@ -39,7 +40,7 @@ def send(array: jax.Array, target: Sharding) -> jax.Array:
     """`array` on `target`, bit for bit. Every process must call this, whatever it holds."""
     if array.ndim == 0:  # Shards are joined along a dimension, so a scalar borrows one.
         return _reshaped(send(_reshaped(array, (1,)), target), ())
-    return _route(array.shape, array.dtype, array.sharding, target)(array)
+    return _mover(array.shape, array.dtype, array.sharding, target)(array)
 
 
 def _reshaped(replicated: jax.Array, shape: Index) -> jax.Array:
@@ -48,7 +49,7 @@ def _reshaped(replicated: jax.Array, shape: Index) -> jax.Array:
     return shards.assemble(like, replicated.sharding, parts)
 
 
-class Route:
+class _Mover:
     """The program that moves arrays of one type from `source` to `target`."""
 
     def __init__(self, shape: Index, dtype: Any, source: Sharding, target: Sharding) -> None:
@@ -67,16 +68,15 @@ class Route:
 
     def __call__(self, array: jax.Array) -> jax.Array:
         held, count = shards.by_device(array), self._wide.num_devices
-        parts = [
-            held[device] if device in held else shards.padding(self._before, array.dtype, device)
-            for device in self._wide.mesh.local_devices  # type: ignore[union-attr]
-        ]
+        devices = shards.local_devices(self._wide)
+        zeros = functools.partial(shards.padding, self._before, array.dtype)
+        parts = [held[device] if device in held else zeros(device) for device in devices]
         wide = jax.ShapeDtypeStruct((count * self._before[0], *self._before[1:]), array.dtype)
         # Waiting frees this leaf's padding before the next leaf's is made.
         moved = self._program(shards.assemble(wide, self._wide, parts)).block_until_ready()
         arrived = shards.by_device(moved)
-        devices = self._target.addressable_devices_indices_map(array.shape)
-        return shards.assemble(array, self._target, [arrived[device] for device in devices])
+        wanted = self._target.addressable_devices_indices_map(array.shape)
+        return shards.assemble(array, self._target, [arrived[device] for device in wanted])
 
     def _run(self, shard: jax.Array) -> jax.Array:
         # A CPU would widen bfloat16 for the journey, which changes the bits of a NaN.
@@ -96,7 +96,7 @@ class Route:
         return result.view(shard.dtype)
 
 
-_route = functools.lru_cache(maxsize=1024)(Route)
+_mover = functools.lru_cache(maxsize=1024)(_Mover)
 
 Cell = tuple[Index, int, Index]
 """Where a cell starts in the array, a device that has it, and where it starts in that shard."""
@@ -106,7 +106,9 @@ def _cells(sharding: Sharding, shape: Index, cell: Index, devices: Sequence[Any]
     regions, size = sharding.devices_indices_map(shape), sharding.shard_shape(shape)
     offsets = list(itertools.product(*map(range, [0] * len(shape), size, cell)))
     for position, device in enumerate(devices):
-        for offset in offsets if device in regions else ():
+        if device not in regions:
+            continue
+        for offset in offsets:
             start = tuple((s.start or 0) + i for s, i in zip(regions[device], offset, strict=True))
             yield start, position, offset
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.runtime import transfer
-from jaxpipe.runtime.checksums import Key
+from jaxpipe.runtime.checksums import LeafKey
 from jaxpipe.trees import KeyPath, is_key, named_leaves
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
@@ -24,7 +24,7 @@ _BAD_IN_A_PATH = re.compile(r"\[[^/]+\]|\\|\.__lock(?=/|$)|" + _NOT_UTF8.pattern
 """Orbax takes brackets for a pattern when it collects its files. TensorStore reserves the rest."""
 
 
-def key_of(path: KeyPath) -> Key:
+def key_of(path: KeyPath) -> LeafKey:
     """What Orbax keeps of a leaf's path, where keys, indices and attributes are all alike."""
     return tuple(jax.tree_util.keystr((step,), simple=True) for step in path)
 
@@ -61,7 +61,7 @@ def refuse_ambiguous_keys(name: str, tree: Any) -> None:
         raise JaxpipeError(
             f"JAX can't flatten `{name}`: {error} Give each dict keys of one type."
         ) from error
-    seen: dict[Key, KeyPath] = {}
+    seen: dict[LeafKey, KeyPath] = {}
     for path, _ in ends:
         key = key_of(path)
         for depth in range(1, len(path) + 1):

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jaxpipe.ir import compat
 from jaxpipe.runtime import caching
@@ -45,6 +45,10 @@ def _weakener(sharding: Sharding | None) -> Any:
         return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
     return jax.jit(weaken, out_shardings=sharding)
+
+
+def local_devices(sharding: NamedSharding) -> list[Any]:
+    return list(sharding.mesh.local_devices)  # type: ignore[union-attr]
 
 
 def by_device(array: jax.Array) -> dict[Any, jax.Array]:

@@ -11,7 +11,7 @@ import tensorstore
 from etils import epath
 
 from jaxpipe.runtime import inventory
-from jaxpipe.runtime.checksums import Key, Table
+from jaxpipe.runtime.checksums import Digests, LeafKey
 from jaxpipe.runtime.savable import key_of
 from jaxpipe.trees import Structure
 
@@ -43,7 +43,9 @@ class _LogicalArrays(ocp.type_handlers.ArrayHandler):
         return "np.ndarray"
 
 
-def write(path: str, tree: Any, checksums: Table, *, in_place: bool, replicas_agree: bool) -> None:
+def write(
+    path: str, tree: Any, checksums: Digests, *, in_place: bool, replicas_agree: bool
+) -> None:
     """Every process writes its own shards.
 
     Args:
@@ -84,19 +86,21 @@ class Reader:
         self._path = epath.Path(path)
         described = self._handler.metadata(self._path)
         custom = described.custom_metadata
-        self.checksums: Table | None = custom.get(_CHECKSUMS) if isinstance(custom, dict) else None
+        self.checksums: Digests | None = (
+            custom.get(_CHECKSUMS) if isinstance(custom, dict) else None
+        )
         self._structure: Structure
         leaves, self._structure = jax.tree.flatten_with_path(described.tree)
         self.leaves = {key_of(path): leaf for path, leaf in leaves}
 
-    def read(self, wanted: Mapping[Key, jax.ShapeDtypeStruct | None]) -> dict[Key, Any]:
+    def read(self, wanted: Mapping[LeafKey, jax.ShapeDtypeStruct | None]) -> dict[LeafKey, Any]:
         """Each wanted leaf: on devices if it comes with a sharding, and else on the host."""
         found = {}
         for batch in _batches(wanted):
             found.update(jax.block_until_ready(self._read(batch)))
         return found
 
-    def _read(self, wanted: Mapping[Key, jax.ShapeDtypeStruct | None]) -> dict[Key, Any]:
+    def _read(self, wanted: Mapping[LeafKey, jax.ShapeDtypeStruct | None]) -> dict[LeafKey, Any]:
         item = [self.leaves[key] if key in wanted else ocp.PLACEHOLDER for key in self.leaves]
         hows = [_how(wanted.get(key)) for key in self.leaves]
         args = ocp.args.PyTreeRestore(*map(self._structure.unflatten, (item, hows)))
@@ -104,9 +108,9 @@ class Reader:
         return {key_of(path): leaf for path, leaf in leaves if key_of(path) in wanted}
 
 
-def _batches(wanted: Mapping[Key, Any]) -> Iterator[dict[Key, Any]]:
+def _batches(wanted: Mapping[LeafKey, Any]) -> Iterator[dict[LeafKey, Any]]:
     """Splits `wanted` into parts of at most `_READ_BYTES`. A larger leaf is a part of its own."""
-    batch: dict[Key, Any] = {}
+    batch: dict[LeafKey, Any] = {}
     total = 0
     for key, like in wanted.items():
         size = 0

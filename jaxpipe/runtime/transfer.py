@@ -17,7 +17,7 @@ from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Layout, spec_axes, ways
 from jaxpipe.ir.memories import HOST_KIND
 from jaxpipe.runtime import caching, hosts, routes, shards
-from jaxpipe.trees import Structure, is_key, named_leaves
+from jaxpipe.trees import Structure, is_array, is_key, named_leaves
 
 
 def reshard(tree: Any, sharding: Any) -> Any:
@@ -44,10 +44,14 @@ def reshard(tree: Any, sharding: Any) -> Any:
         spelled_out = jax.tree.broadcast(sharding, tree, is_leaf=lambda x: x is None)
     except ValueError as error:
         raise JaxpipeError(f"reshard's shardings aren't a prefix of its tree: {error}") from None
-    asked = zip(named_leaves("tree", tree), structure.flatten_up_to(spelled_out), strict=True)
-    targets = {i: _target(*named, to) for i, (named, to) in enumerate(asked) if to is not None}
-    moved = dict(zip(targets, put([leaves[i] for i in targets], [*targets.values()]), strict=True))
-    return structure.unflatten(moved.get(i, leaf) for i, leaf in enumerate(leaves))
+    asked, positions, targets = structure.flatten_up_to(spelled_out), [], []
+    for i, (name, leaf) in enumerate(named_leaves("tree", tree)):
+        if asked[i] is not None:
+            positions.append(i)
+            targets.append(_target(name, leaf, asked[i]))
+    for i, moved in zip(positions, put([leaves[i] for i in positions], targets), strict=True):
+        leaves[i] = moved
+    return structure.unflatten(leaves)
 
 
 def gather(tree: Any) -> Any:
@@ -78,13 +82,13 @@ def put(leaves: Sequence[Any], shardings: Sequence[Sharding]) -> list[Any]:
     for i, (leaf, sharding) in enumerate(zip(leaves, shardings, strict=True)):
         if isinstance(leaf, jax.ShapeDtypeStruct):
             placed[i] = leaf.update(sharding=sharding)
-        elif not has(leaf, sharding):
+        elif has(leaf, sharding):
+            continue
+        elif _is_offloaded(leaf) or _is_in_host(sharding):
+            # One leaf at a time, so that the devices never hold more of what is offloaded.
+            placed[i] = _put_through_devices(leaf, sharding)
+        else:
             real.append(i)
-    # One leaf at a time, so that the devices never hold more of what is offloaded.
-    offloaded = {i for i in real if _is_offloaded(leaves[i]) or _is_in_host(shardings[i])}
-    for i in sorted(offloaded):
-        placed[i] = _put_through_devices(leaves[i], shardings[i])
-    real = [i for i in real if i not in offloaded]
     arrays, targets = [leaves[i] for i in real], [shardings[i] for i in real]
     sources = [array.sharding for array in arrays if is_placed(array)]
     with jax.set_mesh(None), caching.only_if_safe([*sources, *targets]):
@@ -134,7 +138,7 @@ def refuse_unreadable(named: Sequence[tuple[str, Any]]) -> None:
 def spread(leaf: Any, mesh: Mesh) -> Sharding:
     """A sharding over all of `mesh` that keeps the splits and the memory of `leaf`.
 
-    It splits the leaf further where it can.
+    Each other axis goes to the dimension whose shards are longest, among those that it divides.
     """
     shape, dims = np.shape(leaf), list[Axes]([()] * np.ndim(leaf))
     own = getattr(leaf, "sharding", None)
@@ -142,13 +146,13 @@ def spread(leaf: Any, mesh: Mesh) -> Sharding:
         if own.mesh == mesh:
             return own
         split = spec_axes(own.spec, len(shape), own.mesh.shape, "a leaf")
-        if all(own.mesh.shape[axis] == mesh.shape.get(axis) for axes in split for axis in axes):
+        if all(own.mesh.shape[axis] == mesh.shape.get(axis) for axis in Layout(split).sharded):
             dims = list(split)
     for axis, size in mesh.shape.items():
-        room = [n // ways(axes, mesh.shape) for n, axes in zip(shape, dims, strict=True)]
-        fits = [dim for dim, n in enumerate(room) if n and n % size == 0]
+        lengths = [n // ways(axes, mesh.shape) for n, axes in zip(shape, dims, strict=True)]
+        fits = [dim for dim, n in enumerate(lengths) if n and n % size == 0]
         if fits and size > 1 and axis not in Layout(tuple(dims)).sharded:
-            dims[max(fits, key=room.__getitem__)] += (axis,)
+            dims[max(fits, key=lengths.__getitem__)] += (axis,)
     kind = HOST_KIND if _is_in_host(own) else None
     return NamedSharding(mesh, Layout(tuple(dims)).spec, memory_kind=kind)
 
@@ -164,7 +168,7 @@ def _is_in_host(sharding: Sharding | None) -> bool:
 def _target(name: str, leaf: Any, asked: Any) -> Sharding:
     """The sharding that `reshard` gives the leaf `name`, for the mesh or sharding `asked`."""
     refuse_unreadable([(name, leaf)])
-    if not isinstance(leaf, jax.ShapeDtypeStruct) and not jax.extend.core.valid_jaxtype(leaf):
+    if not is_array(leaf):
         raise JaxpipeError(f"{name} is a {type(leaf).__name__}, not an array. Give None for it.")
     if isinstance(asked, Mesh):
         return spread(leaf, asked)
@@ -196,12 +200,10 @@ def _put_across_hosts(leaf: Any, target: Sharding) -> jax.Array:
     elif data.size == 0:
         moved = _upload(np.zeros(data.shape, data.dtype), target)
     elif len(hosts.holders(data.sharding) | hosts.holders(target)) == 1:
-        is_here = target.is_fully_addressable
-        moved = (
-            jax.device_put(data, target, may_alias=False)
-            if is_here
-            else shards.assemble(data, target, [])
-        )
+        if target.is_fully_addressable:
+            moved = jax.device_put(data, target, may_alias=False)
+        else:  # It moves within another process.
+            moved = shards.assemble(data, target, [])
     elif isinstance(target, NamedSharding) and getattr(data.sharding, "mesh", None) == target.mesh:
         moved = _relayout(target)(data)
     else:

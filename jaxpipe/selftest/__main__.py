@@ -20,7 +20,7 @@ import jax
 from jaxpipe.runtime.mesh import make_mesh
 from jaxpipe.selftest import local
 from jaxpipe.selftest.cases import CASES, LONGEST_AXIS, Case
-from jaxpipe.selftest.table import GRACE_SECONDS, Table
+from jaxpipe.selftest.table import GRACE_SECONDS, Verdicts
 from jaxpipe.selftest.trial import Trial
 from jaxpipe.target.hardware import Hardware
 from jaxpipe.target.platform import Platform
@@ -123,7 +123,7 @@ def obstacle(case: Case, folder: Path | None) -> str:
     return ""
 
 
-def run_cases(flags: argparse.Namespace, table: Table) -> None:
+def run_cases(flags: argparse.Namespace, table: Verdicts) -> None:
     def run(case: Case) -> float:
         return Trial(case, make_mesh(**case.sizes(jax.device_count()))).run(flags.folder)
 
@@ -170,7 +170,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parse_flags(argv)
     if flags.local and not flags.coordinator:
         return run_locally(flags)
-    table, environment = Table(flags.time_limit), dict(os.environ)
+    table, environment = Verdicts(flags.time_limit), dict(os.environ)
     with table.limited("starting"):
         prepare_cpu(join(flags), flags.time_limit)
         table.prints = jax.process_index() == 0
@@ -184,7 +184,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         table.finish("")
     with table.limited("leaving the job"):
         jax.distributed.shutdown()
-    return int(table.verdicts["FAILED"] > 0 or not table.verdicts["passed"])
+    return int(table.counts["FAILED"] > 0 or not table.counts["passed"])
 
 
 if __name__ == "__main__":

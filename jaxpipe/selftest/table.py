@@ -28,12 +28,12 @@ _VARIABLES = re.compile(r"(JAX|XLA|NCCL|LIBTPU)_|CUDA_(VISIBLE|DEVICE)_")
 _SECRETS = re.compile(r"TOKEN|SECRET|PASSWORD|KEY")
 
 
-class Table:
-    """Every process keeps one, and only one of them `prints`."""
+class Verdicts:
+    """The table. Every process keeps one, and only one of them `prints`."""
 
     def __init__(self, time_limit: float, prints: bool = True) -> None:
         self.time_limit, self.prints = time_limit, prints
-        self.verdicts = Counter[str]()
+        self.counts = Counter[str]()
         self._started, self._text = time.monotonic(), ""
 
     def say(self, text: str, end: str = "\n") -> None:
@@ -59,7 +59,7 @@ class Table:
         self.say(f"\n{'case':32}{'mesh':26}{'verdict':9}{'error':>7}{'seconds':>9}")
 
     def skip(self, name: str, reason: str) -> None:
-        self.verdicts["skipped"] += 1
+        self.counts["skipped"] += 1
         self.say(f"{name:32}{'':26}skipped  {reason}")
 
     def run(self, name: str, sizes: Mapping[str, int], check: Callable[[], float | None]) -> None:
@@ -74,14 +74,14 @@ class Table:
                 traceback.print_exc()
                 problem = f"  {type(failure).__name__}: {failure}".partition("\n")[0][:300]
         verdict = "FAILED" if problem else "passed"
-        self.verdicts[verdict] += 1
+        self.counts[verdict] += 1
         shown = "" if error is None else f"{error:.1e}"
         self.say(f"{verdict:9}{shown:>7}{time.monotonic() - start:9.1f}{problem}")
 
     def finish(self, remark: str = "") -> None:
         """Prints the whole table, with its totals."""
-        counts = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.items())
-        totals = f"{counts}, in {time.monotonic() - self._started:.0f} s. {remark}".strip()
+        listed = ", ".join(f"{count} {verdict}" for verdict, count in self.counts.items())
+        totals = f"{listed}, in {time.monotonic() - self._started:.0f} s. {remark}".strip()
         if self.prints:
             print(f"\n==== jaxpipe's self-test ====\n{self._text}\n{totals}", flush=True)
 
@@ -104,7 +104,7 @@ class Table:
             faulthandler.cancel_dump_traceback_later()
 
     def _give_up(self, name: str) -> None:
-        self.verdicts["HUNG"] += 1
+        self.counts["HUNG"] += 1
         self.say("HUNG")
         faulthandler.dump_traceback(file=2)
         self.finish(
