@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any
 
 import jax
+from jax.extend.core import valid_jaxtype
 from jax.tree_util import GetAttrKey
 
 from jaxpipe.errors import JaxpipeError
@@ -116,7 +117,7 @@ def indivisible_rows(name: str, rows: int, microbatches: int) -> str:
 
 def is_array(leaf: Any) -> bool:
     """Whether JAX takes a leaf, real or abstract, as an array. It does so with Python's numbers."""
-    return isinstance(leaf, jax.ShapeDtypeStruct) or jax.extend.core.valid_jaxtype(leaf)
+    return isinstance(leaf, jax.ShapeDtypeStruct) or valid_jaxtype(leaf)
 
 
 def is_key(leaf: Any) -> bool:

@@ -114,7 +114,7 @@ def test_every_replica_is_compared(last, error):
 
 def test_the_head_has_the_job_and_its_settings_but_no_secret(capsys):
     os.environ |= {"NCCL_DEBUG": "WARN", "JAX_SOME_TOKEN": "hidden", "UNRELATED": "hidden"}
-    selftest.Table(time_limit=1).head(os.environ)
+    selftest.Verdicts(time_limit=1).head(os.environ)
     output = capsys.readouterr().err
     assert f"jax {jax.__version__}" in output and f"{jax.device_count()} x " in output
     assert "NCCL_DEBUG=WARN" in output and "hidden" not in output

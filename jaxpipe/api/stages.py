@@ -13,7 +13,7 @@ from jaxpipe.runtime.executable import Executable
 
 
 class _Stage:
-    """Stands for a step in a stage of JAX's, `program`, which has the attributes that this lacks."""
+    """A step, lowered or compiled. Other attributes are those of JAX's own stage, `program`."""
 
     def __init__(self, executable: Executable, static: Marked, program: Any) -> None:
         self._step, self._static, self._program = executable, static, program

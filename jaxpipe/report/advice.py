@@ -1,5 +1,6 @@
 """Finds what takes much of a step's time and could be avoided."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.report.figures import Avoidable, Transfer
+from jaxpipe.report.figures import Avoidable, Transfer, paths_in
 from jaxpipe.report.names import short
 from jaxpipe.report.repeats import REMEDY, WORTH_FLAGGING, find_repeats
 from jaxpipe.report.timing import TimedStep
@@ -51,19 +52,17 @@ class Adviser:
     def advise(self) -> tuple[Avoidable, ...]:
         """The costs of over 5% of the step, the largest first."""
         seconds = self.timed.seconds
-        found = [
-            replace(each, share=each.share / seconds)
-            for each in (
-                *self._idle_ranks(),
-                *self._travelling_weights(),
-                *self._gathered_activations(),
-                *self._slow_links(),
-                *self._repeated_work(),
-                *self._recomputation(),
-                *self._flattening(),
-            )
-            if each.share > WORTH_FLAGGING * seconds
-        ]
+        costs = itertools.chain(
+            self._idle_ranks(),
+            self._travelling_weights(),
+            self._gathered_activations(),
+            self._slow_links(),
+            self._repeated_work(),
+            self._recomputation(),
+            self._flattening(),
+        )
+        large = [each for each in costs if each.share > WORTH_FLAGGING * seconds]
+        found = [replace(each, share=each.share / seconds) for each in large]
         return tuple(sorted(found, key=lambda each: -each.share))
 
     @cached_property
@@ -102,7 +101,7 @@ class Adviser:
         for transfer in self.transfers:
             groups[transfer.reason, self._links.named(transfer.axes)].append(transfer)
         for (reason, axes), group in groups.items():
-            weights = [path for transfer in group for path in transfer.weights]
+            weights = paths_in(group)
             verb, remedy = "move", _MOVED.get(reason)
             if reason == "sharded":
                 verb, remedy = "are gathered", self._instead_of_gathers(weights, axes)
@@ -166,17 +165,18 @@ class Adviser:
             layouts = [value.layout for value in (*charge.op.inputs, *charge.op.outputs)]
             is_heavy = charge.op.is_expensive or charge.op.name in unruled
             if is_heavy and all(layouts):
-                used = {target.pipe_axis, *(a for x in layouts if x for a in whole_axes(x.sharded))}
-                groups[self._links.named(tuple(target.sizes.keys() - used))].append(charge)
-        found = {
-            axes: _avoidable(
+                unused = target.sizes.keys() - {target.pipe_axis}
+                for layout in filter(None, layouts):
+                    unused.difference_update(whole_axes(layout.sharded))
+                groups[self._links.named(tuple(unused))].append(charge)
+        found = {}
+        for axes, charges in groups.items():
+            found[axes] = _avoidable(
                 charges,
                 f"the devices along {','.join(axes)} all do the same work",
                 "Split the weights or the activations there over those devices.",
                 less=total(charges) / ways(axes, target.sizes),
             )
-            for axes, charges in groups.items()
-        }
         # Heavy ops after a gather are found both ways.
         for each in find_repeats(self.compilation):
             if each.axes not in found or found[each.axes].share <= each.seconds:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxpipe.ir.loop import Task
 from jaxpipe.report.collectives import PHASES
 from jaxpipe.report.timing import TimedLoop, TimedStep, by_cause, collectives_over
-from jaxpipe.schedules import Job
+from jaxpipe.schedules import Job, Timeline
 
 
 class Bar(NamedTuple):
@@ -35,25 +35,26 @@ def find_bars(step: TimedStep, ranks: int, only_jobs: bool) -> list[Bar]:
     def on_every_rank(causes: Mapping[str, float], start: float) -> float:
         if only_jobs:
             return start
-        bars.extend(bar for rank in range(ranks) for bar in _in_a_row(causes, rank, start))
+        for rank in range(ranks):
+            bars.extend(_in_a_row(causes, rank, start))
         return start + sum(causes.values())
 
     now = on_every_rank(by_cause(step.model, "compute"), 0.0)
     for loop in step.loops:
-        bars += _jobs(loop, now, only_jobs)
-        for start, end in loop.timeline.waits if loop.timeline else ():
-            on_every_rank({collectives_over(step.pipe_axes): end - start}, now + start)
+        if loop.timeline:
+            bars += _jobs(loop, loop.timeline, now, only_jobs)
+            for start, end in loop.timeline.waits:
+                on_every_rank({collectives_over(step.pipe_axes): end - start}, now + start)
         now += loop.seconds
     on_every_rank(by_cause(step.optimizer, "optimizer"), now)
     return bars
 
 
-def _jobs(loop: TimedLoop, offset: float, only_jobs: bool) -> Iterator[Bar]:
-    waits = {
-        task: by_cause((x for x in charges if x.axes and not only_jobs), "")
-        for task, charges in loop.tasks.items()
-    }
-    for rank, job, start, end in loop.timeline.spans if loop.timeline else ():
+def _jobs(loop: TimedLoop, timeline: Timeline, offset: float, only_jobs: bool) -> Iterator[Bar]:
+    waits = {}
+    for task, charges in loop.tasks.items():
+        waits[task] = {} if only_jobs else by_cause((x for x in charges if x.axes), "")
+    for rank, job, start, end in timeline.spans:
         name, own = f"{PHASES[job.kind]}, chunk {job.chunk}", waits[Task(job.kind, job.chunk)]
         yield Bar(rank, name, offset + start, offset + end, job)
         yield from _in_a_row(own, rank, offset + max(start, end - sum(own.values())))
@@ -62,4 +63,5 @@ def _jobs(loop: TimedLoop, offset: float, only_jobs: bool) -> Iterator[Bar]:
 def _in_a_row(causes: Mapping[str, float], rank: int, start: float) -> Iterator[Bar]:
     for cause, seconds in causes.items():
         if seconds:
-            yield Bar(rank, cause, start, start := start + seconds)
+            yield Bar(rank, cause, start, start + seconds)
+            start += seconds

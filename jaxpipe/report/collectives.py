@@ -14,11 +14,10 @@ from jaxpipe.ir.analysis import signature
 from jaxpipe.ir.jaxprs import from_jaxpr
 from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.loop import Loop, Task
-from jaxpipe.ir.ops import Collective as CollectiveOp
-from jaxpipe.ir.ops import Cond, Scan, While
+from jaxpipe.ir.ops import Collective, Cond, Scan, While
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
-from jaxpipe.report.figures import Collective
+from jaxpipe.report.figures import CollectiveFigures
 from jaxpipe.report.names import joined_axes
 from jaxpipe.sharding.moves import permute
 from jaxpipe.sharding.ops import Guarded
@@ -56,18 +55,19 @@ class Messenger:
     def traced(self, fn: Callable[..., object], inputs: Sequence[Value]) -> list[Message]:
         trace = jax.make_jaxpr(fn, axis_env=list(self.links.sizes.items()))
         program = from_jaxpr(trace(*(value.struct for value in inputs)), final=True)
-        return [
-            Message(op.name, axes, x, x.nbytes * SENT[op.name](count), count)
-            for op in program.walk()
-            if isinstance(op, CollectiveOp) and op.name in SENT
-            if (axes := tuple(axis for axis in self.links.sizes if axis in op.axes))
-            for count in [self.links.devices(op)]
-            for x in op.payload
-        ]
+        messages = []
+        for op in program.walk():
+            if not (isinstance(op, Collective) and op.name in SENT):
+                continue
+            if axes := tuple(axis for axis in self.links.sizes if axis in op.axes):
+                count = self.links.devices(op)
+                share = SENT[op.name](count)
+                messages += [Message(op.name, axes, x, share * x.nbytes, count) for x in op.payload]
+        return messages
 
 
 class _Context(NamedTuple):
-    """When some ops run: their `phase`, `runs` and `conditional`, as a `Collective` has them."""
+    """When some ops run. `CollectiveFigures` explains the fields."""
 
     phase: str
     runs: tuple[int, ...]
@@ -76,37 +76,41 @@ class _Context(NamedTuple):
     def times(self, count: int) -> "_Context":
         return self._replace(runs=tuple(n * count for n in self.runs))
 
-    def collective(self, message: Message, where: str) -> Collective:
+    def collective(self, message: Message, where: str) -> CollectiveFigures:
         kind, axes, operand, sent, _ = message
         timing = self.phase, self.runs, round(sent * max(self.runs)), self.conditional
-        return Collective(kind, axes, operand.shape, str(operand.dtype), *timing, where)
+        return CollectiveFigures(kind, axes, operand.shape, str(operand.dtype), *timing, where)
 
 
-def find_collectives(program: Program, ranks: int, messenger: Messenger) -> tuple[Collective, ...]:
+def find_collectives(
+    program: Program, ranks: int, messenger: Messenger
+) -> tuple[CollectiveFigures, ...]:
     """The collectives of the lowered `program`, in its order."""
     return tuple(_walk(program.ops, _Context("step", (1,) * ranks), messenger))
 
 
-def busiest(collectives: Sequence[Collective]) -> tuple[int, int]:
+def busiest(collectives: Sequence[CollectiveFigures]) -> tuple[int, int]:
     """The runs and bytes of the rank that sends most. A device runs only its own rank's jobs."""
-    running = [c for c in collectives if any(c.runs)]
-    each = [
-        (sum(c.runs[i] for c in running), sum(c.sent * c.runs[i] / max(c.runs) for c in running))
-        for i in range(len(collectives[0].runs))
-    ]
-    runs, sent = max(each, key=lambda pair: pair[::-1])
+    by_rank = []
+    for rank in range(len(collectives[0].runs)):
+        running = [each for each in collectives if each.runs[rank]]
+        sent = sum(each.sent * each.runs[rank] / max(each.runs) for each in running)
+        by_rank.append((sent, sum(each.runs[rank] for each in running)))
+    sent, runs = max(by_rank)
     return runs, round(sent)
 
 
-def sent_by_axes(collectives: Sequence[Collective], sizes: Sizes) -> dict[str, int]:
+def sent_by_axes(collectives: Sequence[CollectiveFigures], sizes: Sizes) -> dict[str, int]:
     """The bytes that a device of the busiest rank sends over each set of axes."""
-    groups: dict[str, list[Collective]] = defaultdict(list)
+    groups: dict[str, list[CollectiveFigures]] = defaultdict(list)
     for each in collectives:
         groups[joined_axes(each.axes, sizes)].append(each)
     return {axes: busiest(group)[1] for axes, group in groups.items() if axes}
 
 
-def _walk(ops: Sequence[Op], context: _Context, messenger: Messenger) -> Iterator[Collective]:
+def _walk(
+    ops: Sequence[Op], context: _Context, messenger: Messenger
+) -> Iterator[CollectiveFigures]:
     for op in ops:
         inner = context
         if isinstance(op, Loop):
@@ -124,7 +128,7 @@ def _walk(ops: Sequence[Op], context: _Context, messenger: Messenger) -> Iterato
         yield from (context.collective(message, op.tag.where) for message in messenger.of(op))
 
 
-def _loop(loop: Loop, context: _Context, messenger: Messenger) -> Iterator[Collective]:
+def _loop(loop: Loop, context: _Context, messenger: Messenger) -> Iterator[CollectiveFigures]:
     context = context.times(loop.microbatches)
     if not isinstance(loop, TickLoop):
         for op in loop.body.ops:
@@ -138,7 +142,7 @@ def _loop(loop: Loop, context: _Context, messenger: Messenger) -> Iterator[Colle
     yield from _hand_offs(loop, len(context.runs), messenger)
 
 
-def _hand_offs(loop: TickLoop, ranks: int, messenger: Messenger) -> Iterator[Collective]:
+def _hand_offs(loop: TickLoop, ranks: int, messenger: Messenger) -> Iterator[CollectiveFigures]:
     """An unguarded hand-off runs in every iteration, even one in which it carries nothing."""
     plan, allocation = loop.plan, loop.plan.allocation
     iterations = len(loop.table.ticks) // loop.table.period
@@ -156,6 +160,7 @@ def _hand_offs(loop: TickLoop, ranks: int, messenger: Messenger) -> Iterator[Col
 
 def _maker(loop: TickLoop, buffer: Buffer) -> Op:
     """The op that makes the largest value in one of a channel's buffers."""
-    places = loop.plan.allocation.places.values()
-    values = [value for each in places for value, place in each.items() if place.buffer == buffer]
+    values = []
+    for places in loop.plan.allocation.places.values():
+        values += [value for value, place in places.items() if place.buffer == buffer]
     return loop.body.producers[max(values, key=lambda value: value.nbytes)]

@@ -1,6 +1,7 @@
 """A plan's figures, as plain data. All bytes are those of one device."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from jaxpipe.target.allowance import Allowance
@@ -77,7 +78,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopFigures:
     """A micro-batch loop, simulated in lock step on estimated costs.
 
     Attributes:
@@ -98,7 +99,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Collective:
+class CollectiveFigures:
     """One collective of the emitted program.
 
     Attributes:
@@ -138,6 +139,10 @@ class Transfer:
     sent: int
 
 
+def paths_in(transfers: Iterable[Transfer]) -> list[str]:
+    return list(itertools.chain.from_iterable(each.weights for each in transfers))
+
+
 @dataclass(frozen=True)
 class Unruled:
     """A primitive without a sharding rule: its operands are gathered, and every device runs it."""
@@ -166,15 +171,15 @@ class Assumption:
 
 
 @dataclass(frozen=True)
-class Figures:
+class PlanFigures:
     """See `Plan`."""
 
     name: str
     mesh: Mapping[str, int]
-    loops: tuple[Loop, ...]
+    loops: tuple[LoopFigures, ...]
     ranks: tuple[Rank, ...]
     memory: Memory
-    collectives: tuple[Collective, ...]
+    collectives: tuple[CollectiveFigures, ...]
     moved: tuple[Transfer, ...]
     gathered: tuple[Transfer, ...]
     unruled: tuple[Unruled, ...]

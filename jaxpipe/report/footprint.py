@@ -38,25 +38,23 @@ def state(compilation: Compilation, weights: Collection[int]) -> Footprint:
     leaves = {i for i, argument in enumerate(arguments) if argument in holders}
     leaves -= compilation.traced.host_inputs
     sizes = [value.nbytes for value in compilation.history["partition"].inputs]
-    needed = [
-        sum(sizes[i] for i in leaves if ranks[i] in (None, rank))
-        for rank in range(compilation.target.ranks)
-    ]
+    needed = []
+    for rank in range(compilation.target.ranks):
+        needed.append(sum(sizes[i] for i in leaves if ranks[i] in (None, rank)))
     groups = (group for group in compilation.input_groups if not leaves.isdisjoint(group.leaves))
     return Footprint(needed, sum(sizes[group.leaves[0]] for group in groups))
 
 
 def gradients(compilation: Compilation) -> Footprint:
     """The gradients' accumulators, summed over the loops, since a gradient outlives its loop."""
-    needed, allocated = [0] * compilation.target.ranks, 0
+    needed, allocated = np.zeros(compilation.target.ranks, np.int64), 0
     for loop in compilation.program.find(Loop):
         positions = loop.accumulator_of[loop.first_gradient :]
         results = loop.results[loop.first_gradient :]
         for position, rank in set(zip(positions, (op.tag.rank for op in results), strict=True)):
-            for each in range(len(needed)) if rank is None else [rank]:
-                needed[each] += loop.outputs[position].nbytes
+            needed[_every_rank_or(rank)] += loop.outputs[position].nbytes
         allocated += accumulator_bytes(loop, set(positions))
-    return Footprint(needed, allocated)
+    return Footprint(needed.tolist(), allocated)
 
 
 def stash(compilation: Compilation) -> Footprint:
@@ -83,15 +81,21 @@ def _most_waiting(plan: TickPlan) -> np.ndarray:
     table, ticks = plan.table, job_ticks(plan.table)
     changes = np.zeros((len(table.ticks) + 1, table.ranks), np.int64)
     for saved in plan.allocation.places:
-        nbytes = sum(value.nbytes for value in saved.values)
-        ranks = slice(None) if saved.rank is None else saved.rank
-        for microbatch in range(table.microbatches) if saved.route is not Route.ONLY_OUTBOX else ():
+        if saved.route is Route.ONLY_OUTBOX:
+            continue
+        nbytes, ranks = sum(value.nbytes for value in saved.values), _every_rank_or(saved.rank)
+        for microbatch in range(table.microbatches):
             life = saved.lifetime(microbatch, ticks)
             spells = [(life.stored, life.last_read)]
             if isinstance(saved.use, HostStash) and life.last_read > life.written + 2:
+                # It is on the device only while it is copied out, and before each read.
                 reads = (ticks[task.on(microbatch)] for task in saved.readers)
                 spells = [(life.written, life.written + 1), *((t - 1, t) for t in reads)]
             for first, last in spells:
                 changes[first, ranks] += nbytes
                 changes[last + 1, ranks] -= nbytes
     return changes.cumsum(0).max(0)
+
+
+def _every_rank_or(rank: int | None) -> slice | int:
+    return slice(None) if rank is None else rank

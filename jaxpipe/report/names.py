@@ -1,6 +1,5 @@
 """Users' names and the plan's numbers, made short and safe to show."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -25,8 +24,12 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, scale = next((x for x in (("s", 1), ("ms", 1e3)) if seconds * x[1] >= 1), ("µs", 1e6))
-    return f"{seconds * scale:,.{max(0, 3 - len(str(int(seconds * scale))))}f} {unit}"
+    """With three digits, such as "1.25 s" or "340 µs"."""
+    for unit, scale in ("s", 1), ("ms", 1e3), ("µs", 1e6):  # noqa: B007
+        if (number := seconds * scale) >= 1:
+            break
+    decimals = max(0, 3 - len(str(int(number))))
+    return f"{number:,.{decimals}f} {unit}"
 
 
 def joined_axes(axes: Iterable[str], sizes: Mapping[str, int]) -> str:
@@ -44,9 +47,13 @@ def short(paths: Sequence[str]) -> str:
 
 def ranges(numbers: Iterable[int]) -> str:
     """`numbers` as text with runs shortened, such as "0-3,7"."""
-    runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
-    spans = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def compact(paths: Iterable[str], depth: int | None = None) -> str:
@@ -61,7 +68,7 @@ def compact(paths: Iterable[str], depth: int | None = None) -> str:
 
 
 def _branches(paths: Sequence[Sequence[str]]) -> list[str]:
-    """Siblings with the same paths below them are written once."""
+    """Siblings with the same paths below them are written once: 0/k, 1/k become "{0-1}/k"."""
     below: dict[str, list[Sequence[str]]] = defaultdict(list)
     for first, *rest in filter(None, paths):
         below[first].append(rest)
@@ -69,9 +76,9 @@ def _branches(paths: Sequence[Sequence[str]]) -> list[str]:
     for first, rests in below.items():
         alike[tuple(_branches(rests))].append(first)
     found = []
-    for tails, firsts in alike.items():
+    for endings, firsts in alike.items():
         names = _numbered(firsts)
-        found += [f"{_braced(names)}/{_braced(tails)}"] if tails else names
+        found += [f"{_braced(names)}/{_braced(endings)}"] if endings else names
     return found
 
 
@@ -86,10 +93,9 @@ def _numbered(names: Sequence[str]) -> list[str]:
             stems[stem].append(int(digits))
         else:
             plain.append(name)
-    return plain + [
-        f"{stem}{{{ranges(numbers)}}}" if len(numbers) > 1 else f"{stem}{numbers[0]}"
-        for stem, numbers in stems.items()
-    ]
+    for stem, numbers in stems.items():
+        plain.append(f"{stem}{{{ranges(numbers)}}}" if len(numbers) > 1 else f"{stem}{numbers[0]}")
+    return plain
 
 
 def _braced(names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """The `Plan`, and how it is put together from a compilation."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from jaxpipe.report import footprint
 from jaxpipe.report.advice import Adviser
 from jaxpipe.report.bars import Bar, find_bars
 from jaxpipe.report.collectives import Messenger, find_collectives, sent_by_axes
-from jaxpipe.report.figures import Chunk, Figures, Loop, Memory, Rank, Unruled
+from jaxpipe.report.figures import Chunk, LoopFigures, Memory, PlanFigures, Rank, Unruled
 from jaxpipe.report.names import printable
 from jaxpipe.report.products import find_assumptions, model_flops
 from jaxpipe.report.render import as_html, as_text
@@ -35,7 +36,7 @@ _FORMATS = {".svg": as_svg, ".json": as_trace}
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(Figures):
+class Plan(PlanFigures):
     """What a step will do, found without compiling it. It prints as a report.
 
     Attributes:
@@ -77,7 +78,7 @@ class Plan(Figures):
         Returns:
           The attributes as nested dicts and tuples, ready for `json.dumps`.
         """
-        return asdict(Figures(*(getattr(self, each.name) for each in fields(Figures))))
+        return asdict(PlanFigures(*(getattr(self, each.name) for each in fields(PlanFigures))))
 
     def program(self, after: str = "lower") -> str:
         """The step's program, as one of the compiler's passes left it.
@@ -138,7 +139,9 @@ class Plan(Figures):
 def make_plan(compilation: Compilation) -> Plan:
     target, program = compilation.target, compilation.program
     readings = find_readings(compilation.history["cut"])
-    weights = {leaf for chunks in readings for reading in chunks for leaf in reading.leaves}
+    weights: set[int] = set()
+    for reading in itertools.chain(*readings):
+        weights.update(reading.leaves)
     # Without a loop or ranks, the weights are known only by being fed back.
     fed_back = compilation.successors.values() if not (readings or target.pipe_axis) else ()
     paths = weight_paths(compilation, {*weights, *fed_back})
@@ -152,10 +155,9 @@ def make_plan(compilation: Compilation) -> Plan:
     chunks = _chunks(timed.loops, readings, paths, target.ranks, rate)
     state = footprint.state(compilation, weights)
     gradients, stash = footprint.gradients(compilation), footprint.stash(compilation)
-    ranks = tuple(
-        Rank(tuple(own), sum(chunk.cost for chunk in own), *needed)
-        for own, *needed in zip(chunks, state.needed, gradients.needed, stash.needed, strict=True)
-    )
+    ranks = []
+    for own, *needed in zip(chunks, state.needed, gradients.needed, stash.needed, strict=True):
+        ranks.append(Rank(tuple(own), sum(chunk.cost for chunk in own), *needed))
     arguments = sum(map(device_bytes, program.inputs))
     host = footprint.host(compilation)
     peak = peak_bytes(program, compilation.input_groups, target)
@@ -165,7 +167,7 @@ def make_plan(compilation: Compilation) -> Plan:
         name=compilation.name,
         mesh=dict(target.sizes),
         loops=tuple(_loop(each, target.ranks, rate) for each in timed.loops),
-        ranks=ranks,
+        ranks=tuple(ranks),
         memory=Memory(state.allocated, gradients.allocated, stash.allocated, arguments, peak),
         collectives=collectives,
         moved=tuple(each for each in transfers if each.reason != "sharded"),
@@ -210,18 +212,21 @@ def _chunks(
             layers = {paths[leaf]: tuple(sorted(n)) for leaf, n in sorted(reading.layers.items())}
             rank = loop.op.rank_of(index)
             chunk = Chunk(number, index, whole, layers, costs[index], spans=rank is None)
-            for own in [chunks[rank]] if rank is not None else chunks if chunk.cost else ():
-                own.append(chunk)
+            if rank is not None:
+                chunks[rank].append(chunk)
+            elif chunk.cost:
+                for own in chunks:
+                    own.append(chunk)
     return chunks
 
 
-def _loop(timed: TimedLoop, ranks: int, rate: float) -> Loop:
+def _loop(timed: TimedLoop, ranks: int, rate: float) -> LoopFigures:
     loop, run, duration = timed.op, timed.timeline, float(rate * timed.seconds)
     where, length = loop.tag.where, loop.microbatches
     if not (isinstance(loop, Pipeline) and run):
-        held = float(bool(loop.gradients))
-        return Loop(where, None, length, duration, 1.0, (0.0,) * ranks, (held,) * ranks)
+        held = 1.0 if loop.gradients else 0.0
+        return LoopFigures(where, None, length, duration, 1.0, (0.0,) * ranks, (held,) * ranks)
     idle = tuple(time / (run.duration or 1) for time in run.idle)
-    return Loop(
+    return LoopFigures(
         where, loop.table.name, length, duration, run.efficiency, idle, run.peak_activations
     )

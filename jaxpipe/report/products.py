@@ -1,4 +1,4 @@
-"""What the model computes, whatever the mesh: its operations, and what their count assumes."""
+"""Counts the operations in a model's matmuls, for its MFU, and lists what the estimates assume."""
 
 from collections.abc import Iterator
 
@@ -36,7 +36,10 @@ def _parts(op: Op, sizes: Sizes) -> int:
     specs = [list(map(entry_axes, compat.spec_entries(spec))) for spec in op.in_specs]
     everywhere = set(op.params["newly_manual_axes"])
     others = [dims for dims in specs if any(dims) and set(dims[0]) != everywhere]
-    return ways({axis for dims in others or specs for axes in dims for axis in axes}, sizes)
+    axes: set[str] = set()
+    for dims in others or specs:
+        axes.update(*dims)
+    return ways(axes, sizes)
 
 
 def find_assumptions(program: Program) -> tuple[Assumption, ...]:

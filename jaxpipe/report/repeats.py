@@ -1,4 +1,8 @@
-"""Work that the devices along an axis all do alike, because a gather made its operands whole."""
+"""Finds work that the devices along an axis all repeat, because a gather made its operands whole.
+
+Say logits are split by vocabulary over 8 devices, and a sort needs them whole. After the gather,
+all 8 run the same sort, and every op after it, until some result is split over that axis again.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -43,21 +47,21 @@ def find_repeats(compilation: Compilation) -> list[Repeat]:
     found: dict[Axes, list[Charge]] = defaultdict(list)
     for axes, charge in _charges(program, {}, 1.0, target):
         found[axes].append(charge)
-    return [
-        Repeat(
-            axes,
-            total(charges) * (1 - 1 / ways(axes, target.sizes)),
-            max(charges, key=lambda charge: charge.seconds).op.tag.where,
-        )
-        for axes, charges in found.items()
-    ]
+    repeats = []
+    for axes, charges in found.items():
+        saved = total(charges) * (1 - 1 / ways(axes, target.sizes))
+        longest = max(charges, key=lambda charge: charge.seconds)
+        repeats.append(Repeat(axes, saved, longest.op.tag.where))
+    return repeats
 
 
 def warn_of_repeats(compilation: Compilation) -> None:
     """A primitive without a rule has had a warning of its own."""
     if compilation.unruled:
         return
-    for each in (x for x in find_repeats(compilation) if x.seconds > _WORTH_A_WARNING):
+    for each in find_repeats(compilation):
+        if each.seconds <= _WORTH_A_WARNING:
+            continue
         share = each.seconds / time_step(compilation.program, compilation.target).seconds
         if share > WORTH_FLAGGING:
             warn(f"About {share:.0%} of the step is lost: {each.what}. {REMEDY}", each.where)
@@ -69,7 +73,7 @@ def _charges(
     """The repeated kernels of `program`, whose inputs were gathered over the `given` axes."""
     gathered, groups = dict(given), defaultdict(list)
     for op in program.ops:
-        axes = {axis for value in op.inputs for axis in gathered.get(value, ())}
+        axes = set[str]().union(*(gathered.get(value, ()) for value in op.inputs))
         if isinstance(op, Reshard) and op.name == "all_gather":
             axes.update(op.axes)
         if op.bodies and not isinstance(op, ShardMap):
@@ -83,16 +87,20 @@ def _charges(
             if not (op.bodies or isinstance(op, Collective)):
                 groups[target.timer.links.named(tuple(axes))].append(op)
 
+    outputs = set(program.outputs)
     latency = target.timer.hardware.kernel_latency  # A smaller kernel would take that too.
     for named, ops in groups.items():
-        own = set(ops)
-        made = (value for op in ops for value in op.outputs)
-        kept = [x for x in made if x in program.outputs or not own >= set(program.consumers[x])]
+        own, kept = set(ops), []
+        for op in ops:
+            kept += [x for x in op.outputs if x in outputs or not own >= set(program.consumers[x])]
         for charge in target.timer.charges(Program((*free_values(ops),), (*ops,), (*kept,))):
             yield named, charge._replace(seconds=runs * max(charge.seconds - latency, 0))
 
 
 def _used_axes(op: Op) -> set[str]:
     """The axes along which the results of `op` differ."""
-    layouts = [value.layout for value in op.outputs if value.layout]
-    return {axis for layout in layouts for axis in whole_axes((*layout.sharded, *layout.partial))}
+    used: set[str] = set()
+    for value in op.outputs:
+        if value.layout:
+            used.update(whole_axes((*value.layout.sharded, *value.layout.partial)))
+    return used

@@ -1,5 +1,6 @@
 """What the report says, as tables that a terminal and a notebook both show."""
 
+import itertools
 import math
 import os
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxpipe.report.collectives import busiest
-from jaxpipe.report.figures import Collective, Figures, Rank, Transfer
+from jaxpipe.report.figures import CollectiveFigures, PlanFigures, Rank, Transfer, paths_in
 from jaxpipe.report.limits import device_limit, host_limit
 from jaxpipe.report.names import count, duration, joined_axes, printable, ranges, short, size
 
@@ -44,7 +45,7 @@ class Section(NamedTuple):
         )
 
 
-def sections(plan: Figures) -> list[Section]:
+def sections(plan: PlanFigures) -> list[Section]:
     """The sections of the report that have something to say. Every string in them is printable."""
     found = [
         _heading(plan),
@@ -63,7 +64,7 @@ def sections(plan: Figures) -> list[Section]:
     return [each.printable() for each in found if each.rows or not each.header]
 
 
-def _heading(plan: Figures) -> Section:
+def _heading(plan: PlanFigures) -> Section:
     mesh = " x ".join(f"{axis}={n}" for axis, n in plan.mesh.items() if n > 1)
     title = f"Plan of {plan.name} on {count(math.prod(plan.mesh.values()), 'device')}"
     note = 'The hardware is unknown. For seconds, pass hardware="h100" or Hardware.measure(mesh).'
@@ -80,7 +81,7 @@ def _heading(plan: Figures) -> Section:
     return Section(f"{title}: {mesh}" if mesh else title, note=note)
 
 
-def _time(plan: Figures) -> Iterator[Section]:
+def _time(plan: PlanFigures) -> Iterator[Section]:
     if plan.time and plan.seconds:
         causes = sorted(plan.time.items(), key=lambda item: -item[1])
         rows = [
@@ -93,13 +94,13 @@ def _time(plan: Figures) -> Iterator[Section]:
         )
 
 
-def _avoidable(plan: Figures) -> Iterator[Section]:
+def _avoidable(plan: PlanFigures) -> Iterator[Section]:
     for each in plan.avoidable:
         at = f", at {_line(each.where)}" if each.where else ""
         yield Section(f"! {each.share:.0%} of the step: {each.what}{at}", note=each.remedy)
 
 
-def _loops(plan: Figures) -> Iterator[Section]:
+def _loops(plan: PlanFigures) -> Iterator[Section]:
     for loop in plan.loops:
         batches = count(loop.microbatches, "micro-batch", "micro-batches")
         note = f"{batches}, without a pipeline."
@@ -111,7 +112,7 @@ def _loops(plan: Figures) -> Iterator[Section]:
         yield Section(f"Loop at {_line(loop.where)}" if loop.where else "Loop", note=note)
 
 
-def _memory(plan: Figures) -> Section:
+def _memory(plan: PlanFigures) -> Section:
     mean = sum(rank.cost for rank in plan.ranks) / len(plan.ranks)
     duration = sum(loop.duration for loop in plan.loops)
     rows = []
@@ -133,7 +134,7 @@ def _memory(plan: Figures) -> Section:
     )
 
 
-def _host(plan: Figures) -> Iterator[Section]:
+def _host(plan: PlanFigures) -> Iterator[Section]:
     host = plan.host
     if host.total or host.copied:
         note = (
@@ -146,24 +147,27 @@ def _host(plan: Figures) -> Iterator[Section]:
         yield Section("Host memory", note=note)
 
 
-def _model(plan: Figures) -> Section:
+def _model(plan: PlanFigures) -> Section:
     rows = [[str(i), text] for i, rank in enumerate(plan.ranks) if (text := _weights(rank))]
     return Section("Weights", ("rank", "reads"), "<<", rows)
 
 
 def _weights(rank: Rank) -> str:
+    """Such as "embed, layers/{k,q}[0-3]". Stacks of which it runs the same layers are grouped."""
+    whole: dict[str, None] = {}
     layers: dict[str, set[int]] = defaultdict(set)
     for chunk in rank.chunks:
+        whole |= dict.fromkeys(chunk.weights)
         for path, numbers in chunk.layers.items():
             layers[path].update(numbers)
-    groups = {"": list(dict.fromkeys(path for chunk in rank.chunks for path in chunk.weights))}
+    groups = {"": list(whole)}
     for path, found in layers.items():
         groups.setdefault(f"[{ranges(found)}]", []).append(path)
     return ", ".join(short(paths) + suffix for suffix, paths in groups.items() if paths)
 
 
-def _collectives(plan: Figures) -> Section:
-    groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
+def _collectives(plan: PlanFigures) -> Section:
+    groups: dict[tuple[str, ...], list[CollectiveFigures]] = defaultdict(list)
     for c in plan.collectives:
         if axes := joined_axes(c.axes, plan.mesh):
             groups[c.kind, axes, c.phase, _line(c.where)].append(c)
@@ -174,7 +178,7 @@ def _collectives(plan: Figures) -> Section:
         unsure = "?" if any(c.conditional for c in groups[key]) else ""
         rows.append([*key[:3], f"{runs:,}{unsure}", size(sent), key[3]])
     note = ""
-    if rest := [c for key in largest[_MOST_ROWS:] for c in groups[key]]:
+    if rest := list(itertools.chain.from_iterable(groups[key] for key in largest[_MOST_ROWS:])):
         note = f"{len(rest):,} more in plan.collectives send {size(busiest(rest)[1])}. "
     totals = "; ".join(f"{size(sent)} over {axes}" for axes, sent in plan.sent.items())
     header = "kind", "axes", "phase", "runs", "sent", "at"
@@ -182,36 +186,35 @@ def _collectives(plan: Figures) -> Section:
     return Section(title, header, "<<<>><", rows, f"{note}In all: {totals}.")
 
 
-def _gathered(plan: Figures) -> Section:
+def _gathered(plan: PlanFigures) -> Section:
     return _transfers(plan, "Sharded weights that are gathered for use", plan.gathered)
 
 
-def _moved(plan: Figures) -> Iterator[Section]:
+def _moved(plan: PlanFigures) -> Iterator[Section]:
     for reason, sentence in _REASONS.items():
         moved = [transfer for transfer in plan.moved if transfer.reason == reason]
         yield _transfers(plan, f"{sentence} in every step", moved)
 
 
-def _unruled(plan: Figures) -> Section:
+def _unruled(plan: PlanFigures) -> Section:
     title = "Primitives without a sharding rule run on gathered operands; see register_rule"
     rows = [[each.primitive, _line(each.where)] for each in plan.unruled]
     return Section(title, ("primitive", "at"), "<<", rows)
 
 
-def _assumptions(plan: Figures) -> Section:
+def _assumptions(plan: PlanFigures) -> Section:
     rows = [[each.op, each.counted_as, _line(each.where)] for each in plan.assumptions]
     return Section("What the estimates assume", ("op", "counts as", "at"), "<<<", rows)
 
 
-def _transfers(plan: Figures, title: str, transfers: Sequence[Transfer]) -> Section:
+def _transfers(plan: PlanFigures, title: str, transfers: Sequence[Transfer]) -> Section:
     groups: dict[str, list[Transfer]] = defaultdict(list)
     for transfer in transfers:
         groups[joined_axes(transfer.axes, plan.mesh)].append(transfer)
-    rows = [
-        [axes, size(sum(t.sent for t in each)), short([w for t in each for w in t.weights])]
-        for axes, each in groups.items()
-        if axes
-    ]
+    rows = []
+    for axes, group in groups.items():
+        if axes:
+            rows.append([axes, size(sum(each.sent for each in group)), short(paths_in(group))])
     return Section(title, ("axes", "sent", "weights"), "<><", rows)
 
 

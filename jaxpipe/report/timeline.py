@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxpipe.report.bars import Bar
 from jaxpipe.report.collectives import PHASES
-from jaxpipe.report.figures import Figures
+from jaxpipe.report.figures import PlanFigures
 from jaxpipe.report.names import count, duration, printable
 
 _WIDTH, _LEFT, _TOP, _ROW, _BAR = 960, 58, 32, 30, 26
@@ -28,7 +28,7 @@ _STRIPE = 6
 """The height of a wait, in pixels. It lies along the bottom of the row, under a job's label."""
 
 
-def as_svg(plan: Figures, bars: Sequence[Bar]) -> str:
+def as_svg(plan: PlanFigures, bars: Sequence[Bar]) -> str:
     """A row for each rank, and a bar for each job with the number of its micro-batch."""
     bottom = _TOP + _ROW * len(plan.ranks)
     height, title = bottom + 46, escape(_title(plan))
@@ -46,18 +46,16 @@ def as_svg(plan: Figures, bars: Sequence[Bar]) -> str:
     return "\n".join([*parts, *_bars(bars), *_legend(bars, bottom + 6), "</svg>\n"])
 
 
-def _title(plan: Figures) -> str:
+def _title(plan: PlanFigures) -> str:
     loops = (
         f"{loop.schedule}, {count(loop.microbatches, 'micro-batch', 'micro-batches')}, "
         f"{loop.efficiency:.0%} efficient"
         for loop in plan.loops
         if loop.schedule
     )
-    time = (
-        f"{duration(plan.seconds)} on {plan.hardware.name}; "
-        if plan.hardware and plan.seconds
-        else ""
-    )
+    time = ""
+    if plan.hardware and plan.seconds:
+        time = f"{duration(plan.seconds)} on {plan.hardware.name}; "
     return printable(f"{plan.name}: {time}{'; '.join(loops)} (simulated)")
 
 
@@ -69,8 +67,13 @@ def _shades(bars: Sequence[Bar]) -> dict[tuple[int, int], int]:
     """For each rank and chunk, 0 for light and 1 for dark."""
     chunks: dict[int, set[int]] = defaultdict(set)
     for bar in bars:
-        chunks[bar.rank].update([bar.job.chunk] if bar.job else ())
-    return {(r, c): i % 2 for r, own in chunks.items() for i, c in enumerate(sorted(own))}
+        if bar.job:
+            chunks[bar.rank].add(bar.job.chunk)
+    shades = {}
+    for rank, own in chunks.items():
+        for position, chunk in enumerate(sorted(own)):
+            shades[rank, chunk] = position % 2
+    return shades
 
 
 def _bars(bars: Sequence[Bar]) -> Iterator[str]:
@@ -79,11 +82,8 @@ def _bars(bars: Sequence[Bar]) -> Iterator[str]:
     shades = _shades(bars)
     paths, labels = defaultdict(list), []
     for bar in sorted(bars, key=lambda bar: bar.is_wait):
-        x, y, width = (
-            _LEFT + scale * bar.start,
-            _TOP + _ROW * bar.rank,
-            scale * (bar.end - bar.start),
-        )
+        x, y = _LEFT + scale * bar.start, _TOP + _ROW * bar.rank
+        width = scale * (bar.end - bar.start)
         if bar.is_wait:
             paths[_WAIT].append(_bar(x, y + _BAR - _STRIPE, width, _STRIPE))
         elif not bar.job:
@@ -102,7 +102,10 @@ def _bars(bars: Sequence[Bar]) -> Iterator[str]:
 def _legend(bars: Sequence[Bar], y: int) -> Iterator[str]:
     kinds, shades = {bar.job.kind for bar in bars if bar.job}, sorted(set(_shades(bars).values()))
     names = PHASES | ({"B": "input gradient"} if "W" in kinds else {})
-    entries = {names[k]: [_COLOURS[k][shade] for shade in shades] for k in _COLOURS if k in kinds}
+    entries = {}
+    for kind, pair in _COLOURS.items():
+        if kind in kinds:
+            entries[names[kind]] = [pair[shade] for shade in shades]
     if any(bar.is_wait for bar in bars):
         entries["collectives"] = [_WAIT]
     if not all(bar.job or bar.is_wait for bar in bars):
@@ -114,11 +117,13 @@ def _legend(bars: Sequence[Bar], y: int) -> Iterator[str]:
             x += 15
         yield f'<text x="{x + 5}" y="{y + 12}">{name}</text>'
         x += 30 + round(_DIGIT * len(name))
-    key = "numbers: micro-batches" + "; light and dark: a rank's chunks" * (len(shades) > 1)
+    key = "numbers: micro-batches"
+    if len(shades) > 1:
+        key += "; light and dark: a rank's chunks"
     yield f'<text x="{_WIDTH - 2}" y="{y + 32}" text-anchor="end">{key}</text>'
 
 
-def as_trace(plan: Figures, bars: Sequence[Bar]) -> str:
+def as_trace(plan: PlanFigures, bars: Sequence[Bar]) -> str:
     """In Chrome's JSON format: a thread for each rank, and a slice for each bar.
 
     Its unit is the microsecond. If the hardware is unknown, the step is shown as one second.

@@ -1,5 +1,6 @@
 """A step's time: its kernels and collectives by the timer, and its loops by the simulator."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from jaxpipe.ir.memories import HostCopy
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.schedules import Costs, Timeline, simulate
-from jaxpipe.schedules.jobs import KINDS
+from jaxpipe.schedules.jobs import KINDS, Kind
 from jaxpipe.schedules.table import Urgency
 from jaxpipe.sharding.ops import Guarded
 from jaxpipe.target.buffers import one_step
@@ -65,17 +66,19 @@ class TimedStep:
 
     @property
     def model_charges(self) -> list[Charge]:
-        return [*self.model, *(charge for loop in self.loops for charge in loop.charges)]
+        return list(itertools.chain(self.model, *(loop.charges for loop in self.loops)))
 
     def causes(self) -> dict[str, float]:
         """The average device's seconds by cause. They add up to `seconds`."""
         found = dict.fromkeys(("compute", "recomputation", "idle", "optimizer"), 0.0)
         parts = [by_cause(self.model_charges, "compute"), by_cause(self.optimizer, "optimizer")]
-        for loop in (loop for loop in self.loops if loop.timeline):
-            idle = max(loop.seconds - total(loop.charges) - loop.waiting, 0.0)
-            parts.append({"idle": idle, collectives_over(self.pipe_axes): loop.waiting})
-        for cause, seconds in (item for part in parts for item in part.items()):
-            found[cause] = found.get(cause, 0.0) + seconds
+        for loop in self.loops:
+            if loop.timeline:
+                idle = max(loop.seconds - total(loop.charges) - loop.waiting, 0.0)
+                parts.append({"idle": idle, collectives_over(self.pipe_axes): loop.waiting})
+        for part in parts:
+            for cause, seconds in part.items():
+                found[cause] = found.get(cause, 0.0) + seconds
         return found
 
 
@@ -137,10 +140,11 @@ def _time_loop(loop: Loop, target: Target) -> TimedLoop:
     for task, charges in tasks.items():
         if seconds := copy_seconds(loop, task, total(charges), timer):
             tasks[task] = [*charges, Charge(HostCopy((), (), loop.tag, to_host=True), seconds)]
-    chunks = range(len(loop.placement))
-    forward, backward, weight = (
-        tuple(total(tasks[Task(kind, chunk)]) for chunk in chunks) for kind in KINDS
-    )
+
+    def by_chunk(kind: Kind) -> tuple[float, ...]:
+        return tuple(total(tasks[Task(kind, chunk)]) for chunk in range(len(loop.placement)))
+
+    forward, backward, weight = map(by_chunk, KINDS)
     hand_off, overlaps = _hand_off_seconds(loop, target), any(x.late for x in loop.plan.departures)
     costs = Costs(forward, backward, weight, backward, timer.tick_seconds, hand_off, overlaps)
     return TimedLoop(loop, tasks, costs, simulate(loop.table, costs))
@@ -149,11 +153,10 @@ def _time_loop(loop: Loop, target: Target) -> TimedLoop:
 def _hand_off_seconds(loop: TickLoop, target: Target) -> float:
     """The mean time of the hand-offs of a tick that has any."""
     allocation, links = loop.plan.allocation, target.timer.links
-    seconds = sum(
-        int(departs.sum())
-        * links.seconds("ppermute", (loop.pipe_axis,), allocation.rows[buffer] * buffer.row_bytes)
-        for hand_off, departs in loop.plan.departures.items()
-        if hand_off.channel.shift
-        for buffer in allocation.buffers(hand_off.channel)
-    )
+    seconds = 0.0
+    for hand_off, departs in loop.plan.departures.items():
+        if hand_off.channel.shift:
+            for buffer in allocation.buffers(hand_off.channel):
+                nbytes = allocation.rows[buffer] * buffer.row_bytes
+                seconds += int(departs.sum()) * links.seconds("ppermute", (loop.pipe_axis,), nbytes)
     return seconds / max(len(loop.table.ticks) - loop.table.hand_offs.count(Urgency.NONE), 1)

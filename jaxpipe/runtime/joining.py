@@ -50,7 +50,7 @@ class Joiner:
             references, joined = last
             if all(leaf is known() for leaf, known in zip(leaves, references, strict=True)):
                 return joined
-        held = {}
+        held: dict[Any, jax.Array] = {}
         for leaf in leaves:
             held |= shards.by_device(shards.raw(leaf))
         shape, dtype = self._sharding.shard_shape(self._joined.shape), self._joined.dtype
