@@ -103,7 +103,7 @@ def without_aliases(program: Program) -> Program:
 
 def substitute(op: AnyOp, new: Mapping[Value, Value]) -> AnyOp:
     """`op`, reading `new[value]` in place of each operand that `new` has."""
-    if not any(value in new for value in op.inputs):
+    if new.keys().isdisjoint(op.inputs):
         return op
     return op.rewired([new.get(value, value) for value in op.inputs], op.outputs, op.tag)
 

@@ -74,6 +74,8 @@ class Trait(enum.Flag):
     AGREES = enum.auto()
     """Leaves the same result on all devices along its mesh axes."""
 
+    __hash__ = object.__hash__  # Passes ask all the time, and an enum's own hash is in Python.
+
 
 _T = Trait
 _NONE = Trait(0)

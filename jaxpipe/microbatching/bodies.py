@@ -25,13 +25,11 @@ def with_constant_carries(program: Program) -> Program:
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
         if not op.bodies:
             return None
-        op = op.with_bodies(*map(with_constant_carries, op.bodies))
-        if not isinstance(op, Scan):
+        bodies = tuple(map(with_constant_carries, op.bodies))
+        op = op if bodies == op.bodies else op.with_bodies(*bodies)
+        if not (isinstance(op, Scan) and (constant := _only_passed_on(op))):
             return builder.add(op)
-        body, behind = op.body, _copies(op.body)
-        constant = [
-            i for i, (start, end) in enumerate(carried(op)) if behind.get(end, end) is start
-        ]
+        body = op.body
         first = [op.consts + i for i in constant]
         order = first + [i for i in range(len(op.inputs)) if i not in first]
         made = [i not in constant for i in range(len(op.outputs))]
@@ -40,17 +38,19 @@ def with_constant_carries(program: Program) -> Program:
         builder.add(rebuilt(op, [body], operands, select(list(enumerate(op.outputs)), made)))
         return [y if made[i] else op.inputs[op.consts + i] for i, y in enumerate(op.outputs)]
 
-    return rewrite(program, rule)
+    new = rewrite(program, rule)
+    return program if new.ops == program.ops else new
 
 
-def _copies(body: Program) -> dict[Value, Value]:
-    """For each value that only passed barriers, or gained or lost a weak type, what it was."""
-    found: dict[Value, Value] = {}
-    for op in body.ops:
+def _only_passed_on(scan: Scan) -> list[int]:
+    """The positions of the carries that only pass barriers, or gain or lose a weak type."""
+    behind: dict[Value, Value] = {}
+    for op in scan.body.ops:
         if isinstance(op, Barrier) or op.name == "convert_element_type":
-            pairs = zip(op.inputs, op.outputs, strict=True)
-            found |= {y: found.get(x, x) for x, y in pairs if x.type == y.type}
-    return found
+            for old, new in zip(op.inputs, op.outputs, strict=True):
+                if old.type == new.type:
+                    behind[new] = behind.get(old, old)
+    return [i for i, (start, end) in enumerate(carried(scan)) if behind.get(end, end) is start]
 
 
 def free_part(op: Op, sorting: Sorting) -> Op | None:

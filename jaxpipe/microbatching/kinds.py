@@ -1,7 +1,7 @@
 """Sorting a step's ops: those that need no loop, those in it, and those that wait for it."""
 
 import enum
-from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from functools import reduce
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, descendants, select, substitute
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
-from jaxpipe.microbatching.splits import Rows, Split, Splitter, rule_of
+from jaxpipe.microbatching.follow import Follower
+from jaxpipe.microbatching.splits import Split, rule_of
 from jaxpipe.partitioner.factors import Factors
 
 
@@ -67,17 +68,13 @@ class Sorting:
     """
 
     def __init__(
-        self,
-        program: Program,
-        rows: Mapping[Value, Rows],
-        splitter: Splitter,
-        weights: Set[Value],
-        postponed: Set[Op],
+        self, program: Program, follower: Follower, weights: Set[Value], postponed: Set[Op]
     ) -> None:
         """The `postponed` ops are left for another loop."""
         self._postponed = postponed
         self._settled = set(ancestors(program.ops, (), program.find(Loop)))
-        self.rows, self.splitter, self._step, self._weights = rows, splitter, program, weights
+        self.rows, self.splitter = follower.rows, follower.splitter
+        self._step, self._weights = program, weights
         self.kinds = {v: Kind.WEIGHT if v in weights else Kind.DATA for v in program.inputs}
         self.looped: set[Op] = set()
         self.entered: set[Op] = set()

@@ -68,6 +68,7 @@ class Splitter:
     count: int
     sizes: Sizes
     own_rows: OwnRows
+    _known: dict[tuple[Op, int, Rows], Split | None] = field(default_factory=dict)
 
     def fits(self, value: Value, rows: Rows) -> bool:
         """Whether `value` has whole blocks of such rows."""
@@ -84,6 +85,12 @@ class Splitter:
 
     def split(self, op: Op, position: int, rows: Rows) -> Split | None:
         """How `op` splits if an array has `rows`. Its `position` counts operands, then results."""
+        key = op, position, rows
+        if key not in self._known:
+            self._known[key] = self._split(op, position, rows)
+        return self._known[key]
+
+    def _split(self, op: Op, position: int, rows: Rows) -> Split | None:
         if op.effect:
             return None
         if isinstance(op, Scan):
@@ -93,9 +100,8 @@ class Splitter:
         if op.name == "reshape" and op.params["dimensions"] is None:
             return self._reshape(op, position, rows)
         # A scatter that overwrites can be split by rows too, if each writes only to itself.
-        if (
-            rule := rule_of(replace(op, name="scatter-add") if op.has(Trait.SCATTERS) else op)
-        ) is None:
+        rule = rule_of(replace(op, name="scatter-add") if op.has(Trait.SCATTERS) else op)
+        if rule is None:
             return None
         factor = (rule.operands + rule.results)[position][rows.dim]
         if factor is None:
@@ -117,16 +123,12 @@ class Splitter:
 
     def _by_rule(self, op: Op, rule: Rule, factors: Sequence[Factor], parts: int) -> Split | None:
         """The split of `factors`, together, into `parts`, which are the micro-batches' turns."""
-        if any(rule.lengths(op)[factor] % parts for factor in factors):
-            return None
-        found = [
-            next(
-                (Rows(d, value.shape[d] // parts) for d, x in enumerate(own) if x in factors), None
-            )
-            for value, own in zip(op.inputs + op.outputs, rule.operands + rule.results, strict=True)
-        ]
-        if any(rows and not rows.inner for rows in found):
-            return None
+        found: list[Rows | None] = []
+        for value, own in zip(op.inputs + op.outputs, rule.operands + rule.results, strict=True):
+            dims = [dim for dim, label in enumerate(own) if label in factors]
+            if any(value.shape[dim] % parts or not value.shape[dim] for dim in dims):
+                return None
+            found.append(Rows(dims[0], value.shape[dims[0]] // parts) if dims else None)
         operands, results = tuple(found[: len(op.inputs)]), tuple(found[len(op.inputs) :])
         if rule.local is with_local_shape:
             name = next(key for key in ("shape", "new_sizes", "slice_sizes") if key in op.params)

@@ -16,7 +16,7 @@ from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.program import Program, Role
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.weights import updated_inputs
-from jaxpipe.microbatching import Batch, microbatch
+from jaxpipe.microbatching import Arguments, microbatch
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.trace.branches import dissolve_conds
 from jaxpipe.trees import argnums
@@ -27,7 +27,7 @@ def run(compilation: Compilation) -> Compilation:
     trees = compilation.call.tree, compilation.traced.result_tree
     if count := compilation.options.microbatches:
         given = compilation.options.split_argnums
-        candidates = Batch(
+        candidates = Arguments(
             program,
             compilation.traced.leaves,
             compilation.requested_inputs,
