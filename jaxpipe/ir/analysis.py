@@ -1,4 +1,4 @@
-"""Questions about programs: what depends on what, and which ops are the same computation."""
+"""Finds what depends on what in a program, and which ops are the same computation."""
 
 import inspect
 import operator

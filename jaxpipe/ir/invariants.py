@@ -1,4 +1,6 @@
-"""Which values in a micro-batch loop are the same for every micro-batch, and could move out of it.
+"""Finds the values that are the same for every micro-batch, and could move out of the loop.
+
+One is `w.astype(jnp.bfloat16)`: it can be made once, and its gradient cast back once.
 
 In these functions, `shared` are the loop's shared inputs, and `active` the values through which a
 gradient flows.
@@ -64,9 +66,9 @@ def movable(ops: Iterable[Op], shared: Iterable[Value], active: Collection[Value
     def may_move(op: Op) -> bool:
         # A weight that the user gathers in the loop, as in FSDP, must not be held for all of it.
         gathers = isinstance(op, Constraint) and not any(op.spec)
-        if is_fetch(op):  # Nor must one that the user fetches from host memory.
+        if gathers or is_fetch(op):  # Nor must one that the user fetches from host memory.
             return False
-        return not (gathers or has_custom_gradient(op, active) or _rounds_gradient(op, active))
+        return not (has_custom_gradient(op, active) or _rounds_gradient(op, active))
 
     return invariant(filter(may_move, ops), shared)
 

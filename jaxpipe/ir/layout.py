@@ -82,9 +82,13 @@ class Layout:
         return replace(self, dims=dims).with_partial(kept, self.combine)
 
     def __str__(self) -> str:
-        parts = [",".join("*".join(axes) or "_" for axes in self.dims)] if self.sharded else []
-        parts += [f"{self.combine}({','.join(self.partial)})"] if self.partial else []
-        parts += [f"rank {self.rank}"] if self.rank is not None else []
+        parts = []
+        if self.sharded:
+            parts.append(",".join("*".join(axes) or "_" for axes in self.dims))
+        if self.partial:
+            parts.append(f"{self.combine}({','.join(self.partial)})")
+        if self.rank is not None:
+            parts.append(f"rank {self.rank}")
         return "{" + " ".join(parts) + "}"
 
 

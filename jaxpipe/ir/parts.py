@@ -1,4 +1,4 @@
-"""Parts of a mesh axis, for dimensions that are too short for all of it.
+"""Sub-axes: parts of a mesh axis, for dimensions that are too short for all of it.
 
 With 8 query heads in 2 groups on `model=4`, one part of size 2 splits the groups, and the other the
 heads of a group. The partition pass then works as if the mesh had the parts in place of the axis.
@@ -61,8 +61,10 @@ def with_parts(sizes: Sizes, axis: str, first: int) -> Sizes:
         Part.of(name, before, first, stride * second),
         Part.of(name, before * first, second, stride),
     )
-    names = (new for old in sizes for new in (parts if old == axis else [old]))
-    return {new: new.size if isinstance(new, Part) else sizes[new] for new in names}
+    found: dict[str, int] = {}
+    for old, size in sizes.items():
+        found |= {part: part.size for part in parts} if old == axis else {old: size}
+    return found
 
 
 def refined(axes: Iterable[str | None], sizes: Sizes) -> Axes:
@@ -87,7 +89,8 @@ def coarsened(axes: Sequence[str]) -> Axes:
         if part.before != before or (before > 1 and whole_axis(axes[i - 1]) != part.axis):
             break
         before = before * part.size if part.stride > 1 else 1
-        found += [part.axis] if before == 1 else []
+        if before == 1:
+            found.append(part.axis)
     return tuple(found)
 
 
@@ -102,7 +105,12 @@ def coarsened_layout(layout: Layout) -> Layout:
 
 
 def groups_over(axes: Axes) -> tuple[Axes, list[list[int]] | None]:
-    """The axis names and the `axis_index_groups` of a collective over `axes`, in their order."""
+    """The axis names and the `axis_index_groups` of a collective over `axes`, in their order.
+
+    If `model=4` has two parts of size 2, the first has the groups [0, 2] and [1, 3], and the second
+    [0, 1] and [2, 3]. A device's digits along `axes` give its place in its group, and its other
+    digits give the group.
+    """
     names = whole_axes(axes)
     if are_whole(axes):
         return names, None

@@ -1,4 +1,4 @@
-"""The tools that passes build programs with."""
+"""Builds, rewrites and prunes programs, and finds what their values depend on."""
 
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -29,14 +29,18 @@ class Builder:
         """Adds `op` again, on other operands and with new results."""
         return self.add(op.rewired(inputs, [v.fresh() for v in op.outputs], tag or op.tag))
 
+    def replay(self, op: Op, env: dict[Value, Value], tag: Tag | None = None) -> None:
+        """Adds `op` again, on what `env` has for its operands, and puts its results in `env`."""
+        copies = self.copy(op, [env.get(value, value) for value in op.inputs], tag)
+        env.update(zip(op.outputs, copies, strict=True))
+
     def inline(
         self, program: Program, args: Sequence[Value], retag: Callable[[Tag], Tag]
     ) -> list[Value]:
         """Adds copies of the ops of `program`, on `args`, and returns its results."""
         env = dict(zip(program.inputs, args, strict=True))
         for op in program.ops:
-            results = self.copy(op, [env[value] for value in op.inputs], retag(op.tag))
-            env.update(zip(op.outputs, results, strict=True))
+            self.replay(op, env, retag(op.tag))
         return [env[value] for value in program.outputs]
 
     def call(self, fn: Callable[..., Any], args: Sequence[Value], tag: Tag) -> list[Value]:
@@ -129,6 +133,9 @@ def as_body(op: Op, tag: Tag | None = None) -> Program:
 
 def alike_once(scans: Sequence[Scan], key: Hashable, make: Callable[[], Sequence[Op]]) -> list[Op]:
     """The scans that `make` gives in place of `scans`, made once for all with the same bodies.
+
+    A stack of 32 layers that is cut into 8 chunks gives 8 scans with one body. `make` runs for the
+    first, and the others get copies of its scans, on their own operands and results.
 
     `key` must hold all else that they depend on. The n-th of them takes the tag of the n-th of
     `scans`, or of the last.

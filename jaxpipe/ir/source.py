@@ -1,4 +1,4 @@
-"""Finding the user's line in JAX's record of a Python stack, for errors and for the plan."""
+"""Finds the user's line in JAX's record of a Python stack, for errors and for the plan."""
 
 import os
 import site

@@ -109,8 +109,7 @@ _HARMLESS_ROWS = (
     (_T.REARRANGES | _CHEAP | _FUSED, "concatenate pad split stack"),
     (_T.REARRANGES | _CHEAP, "unstack"),
     (_T.REARRANGES | _T.ANY_FLOAT | _FUSED, "rev"),
-    (_T.REARRANGES | _T.ANY_FLOAT, "sharding_constraint"),
-    (_T.REARRANGES | _T.ANY_FLOAT, "name pvary reshard stop_gradient tile"),
+    (_T.REARRANGES | _T.ANY_FLOAT, "name pvary reshard sharding_constraint stop_gradient tile"),
     (_FUSED | _T.ANY_FLOAT | _T.SLICES, "dynamic_slice"),
     (_FUSED | _T.SLICES, "gather"),
     (_T.FUSES_OPERANDS | _T.IN_PLACE | _T.ANY_FLOAT | _T.UPDATES, "dynamic_update_slice"),
@@ -139,8 +138,7 @@ _HARMLESS_ROWS = (
     (_T.KEEPS_ORDER | _T.ANY_FLOAT, "optimization_barrier"),
     (_NONE, "cond"),  # Its branches decide.
     # jaxpipe's own ops.
-    (_T.KEEPS_ORDER, "result"),
-    (_T.KEEPS_ORDER, "alias"),
+    (_T.KEEPS_ORDER, "alias result"),
     (_T.ANY_FLOAT, "join_stack split_stack"),
     (_FUSED | _T.IN_PLACE, "by_rank"),
     (_FUSED, "from_rank mask splice"),

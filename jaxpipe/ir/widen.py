@@ -1,4 +1,4 @@
-"""Running a backward program on summed gradients without rounding them to 16 bits again.
+"""Runs a backward program on summed gradients without rounding them to 16 bits again.
 
 A loop sums the gradient of a cast weight in float32. The transpose of that cast expects the
 narrow type, and rounding the sum to it would lose what the summing kept.
@@ -13,7 +13,7 @@ from jax import lax
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.reductions import wide
-from jaxpipe.ir.rewrite import Builder
+from jaxpipe.ir.rewrite import Builder, select
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.verify import BrokenProgram
 
@@ -38,9 +38,7 @@ def widen(
         inputs = [env[value] for value in op.inputs]
         is_narrow = any(_wide(value) != value.dtype for value in (*op.inputs, *op.outputs))
         if isinstance(op, Barrier) and is_narrow:  # A checkpoint's, which has no use here.
-            summed.update(
-                new for old, new in zip(op.inputs, op.outputs, strict=True) if old in summed
-            )
+            summed.update(select(op.outputs, [value in summed for value in op.inputs]))
             env.update(zip(op.outputs, inputs, strict=True))
             continue
         if summed.isdisjoint(op.inputs) or not is_narrow:
@@ -50,15 +48,14 @@ def widen(
         elif op.has(Trait.ANY_FLOAT):
             inputs = [_cast(builder, env[value], _wide(value), tag) for value in op.inputs]
             outputs = [replace(value, dtype=_wide(value)) for value in op.outputs]
-            unset = {
-                key: None for key in ("preferred_element_type", "out_dtype") if key in op.params
-            }
-            results = builder.add(
-                replace(op.rewired(inputs, outputs, tag), params={**op.params, **unset})
-            )
+            params = dict(op.params)
+            for key in params.keys() & {"preferred_element_type", "out_dtype"}:
+                params[key] = None
+            results = builder.add(replace(op.rewired(inputs, outputs, tag), params=params))
         else:
             raise BrokenProgram(op, "would round a gradient that has been summed in float32")
-        summed.update(() if summed.isdisjoint(op.inputs) else op.outputs)
+        if not summed.isdisjoint(op.inputs):
+            summed.update(op.outputs)
         env.update(zip(op.outputs, results, strict=True))
     wanted = zip(program.outputs, dtypes, strict=True)
     return [_cast(builder, env[value], dtype, Tag(Role.BACKWARD)) for value, dtype in wanted]

@@ -31,7 +31,7 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.batch import Batch
 from jaxpipe.microbatching.bodies import with_constant_carries, without_late_parts
 from jaxpipe.microbatching.guess import Arguments, product_flops
-from jaxpipe.microbatching.kinds import Cause, Kind, OneBatch, Sorting
+from jaxpipe.microbatching.kinds import Cause, OneBatch, RowKind, Sorting
 from jaxpipe.microbatching.loop import Whole, with_loop
 from jaxpipe.microbatching.runs import for_later_loops
 from jaxpipe.microbatching.splits import Rows, rule_of
@@ -141,7 +141,7 @@ def _prepared(batch: Batch, program: Program, rows: Rows) -> tuple[Program, Sort
         for weights in batch.weights(program, follower.rows):
             if (sorting := sort(program, follower, weights, set())).needs_loop:
                 break
-        on_sums = {op for op in sorting.late if Kind.SUM in map(sorting.kinds.get, op.inputs)}
+        on_sums = {op for op in sorting.late if RowKind.SUM in map(sorting.kinds.get, op.inputs)}
         rewritten = scaled_after_loops(program, on_sums)
         if rewritten is None:
             if postponed := for_later_loops(program, sorting):

@@ -1,4 +1,9 @@
-"""Taking control flow apart, into what needs no loop, what runs in it, and what waits for it."""
+"""Takes control flow apart, into what needs no loop, what runs in it, and what waits for it.
+
+A scan over layers may log `sqrt(mean(h**2))` for each. The layer and the sum of squares can run on
+one micro-batch, but the root must wait for all. So the scan becomes two: one in the loop, which
+stacks each layer's sum, and one after it, which takes the roots.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +17,7 @@ from jaxpipe.ir.layout import ways
 from jaxpipe.ir.ops import Alias, Barrier, Scan, ShardMap
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, free_values, rewrite, rewrite_innermost, select, substitute
-from jaxpipe.microbatching.kinds import Kind, Sorting
+from jaxpipe.microbatching.kinds import RowKind, Sorting
 from jaxpipe.target.target import Target
 
 
@@ -92,19 +97,16 @@ def without_late_parts(program: Program, sorting: Sorting, target: Target) -> Pr
 
 
 def _are_early(values: Sequence[Value], sorting: Sorting) -> list[bool]:
-    return [sorting.kinds[value] is not Kind.LATE for value in values]
+    return [sorting.kinds[value] is not RowKind.LATE for value in values]
 
 
 def _has_late_part(op: Op, sorting: Sorting) -> bool:
     kinds = (sorting.kinds[value] for value in (*op.body.inputs, *op.outputs))
-    return Kind.LATE in kinds or any(x in sorting.late for body in op.bodies for x in body.ops)
+    return RowKind.LATE in kinds or any(x in sorting.late for body in op.bodies for x in body.ops)
 
 
 def _two_scans(scan: Scan, sorting: Sorting) -> tuple[Op, Op]:
-    """A scan for the loop, and one for after it, which reads what the first one stacks for it.
-
-    For a statistic such as the root of a mean square, the loop then sums each layer's squares.
-    """
+    """A scan for the loop, and one for after it, which reads what the first one stacks for it."""
     body = scan.body
     early = [op for op in body.ops if op not in sorting.late]
     late = [op for op in body.ops if op in sorting.late]

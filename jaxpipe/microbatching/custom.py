@@ -1,4 +1,4 @@
-"""How a `custom_partitioning` function runs on one micro-batch.
+"""Finds how a `custom_partitioning` function runs on one micro-batch.
 
 Its rule says where the rows are, but not how terms combine, nor whether a part depends on its
 position or on the size of the whole. The callback tells: it is asked for a part on a mesh whose one
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jaxpipe.ir.ops import Collective
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Program
-from jaxpipe.ir.rewrite import rewrite_each
+from jaxpipe.ir.rewrite import rewrite_each, select
 from jaxpipe.sharding.callbacks import CallbackFailed, ask
 from jaxpipe.sharding.rule import Factor, Rule, operand_layout
 
@@ -56,8 +56,9 @@ def _differ(first: str, second: str) -> bool:
 def _combine(program: Program, are_terms: Sequence[bool]) -> str | None:
     """How the results that `are_terms` combine, if reducing them is all that parts do together."""
     collectives = [op for op in program.walk() if isinstance(op, Collective)]
-    names, reduced = {op.name for op in collectives}, {v for op in collectives for v in op.outputs}
-    terms = {value for value, flag in zip(program.outputs, are_terms, strict=True) if flag}
+    names = {op.name for op in collectives}
+    reduced = {value for op in collectives for value in op.outputs}
+    terms = set(select(program.outputs, are_terms))
     if reduced != terms or len(names) > 1 or not names <= _COMBINES.keys():
         return None
     if any(program.consumers[value] for value in terms):

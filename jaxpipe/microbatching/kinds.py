@@ -1,4 +1,16 @@
-"""Sorting a step's ops: those that need no loop, those in it, and those that wait for it."""
+"""Sorts a step's ops into those that need no loop, those in it, and those that wait for it.
+
+Each value gets a kind from those of its op's operands, in one pass over the step:
+
+    count = mask.sum()        # DATA: it has no weight in it, so it is made before the loop.
+    w16 = w.astype(bf16)      # WEIGHT
+    h = x @ w16               # ROWS: each micro-batch makes its own rows.
+    total = (h * mask).sum()  # SUM: each micro-batch makes a term.
+    loss = total / count      # LATE: it waits for the loop.
+    g = h - total             # LATE too, but it needs all rows of `h` at once.
+
+The last is how batch norm starts. `Cause` records it, and the step is refused if a product follows.
+"""
 
 import enum
 from collections.abc import Hashable, Iterable, Sequence, Set
@@ -14,11 +26,11 @@ from jaxpipe.ir.rewrite import ancestors, descendants, select, substitute
 from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
 from jaxpipe.microbatching.follow import Follower
-from jaxpipe.microbatching.splits import Split, rule_of
-from jaxpipe.partitioner.factors import Factors
+from jaxpipe.microbatching.splits import RowSplit, rule_of
+from jaxpipe.partitioner.multipliers import Multipliers
 
 
-class Kind(enum.IntEnum):
+class RowKind(enum.IntEnum):
     """What a value is to the micro-batches.
 
     `DATA` is made without weights, as a count of tokens is, and `WEIGHT` without their meeting any
@@ -36,16 +48,16 @@ class Kind(enum.IntEnum):
 
     @property
     def is_free(self) -> bool:
-        return self <= Kind.WEIGHT
+        return self <= RowKind.WEIGHT
 
     @property
     def is_term(self) -> bool:
-        return Kind.SUM <= self <= Kind.MIN
+        return RowKind.SUM <= self <= RowKind.MIN
 
-    def joined(self, other: "Kind") -> "Kind":
+    def joined(self, other: "RowKind") -> "RowKind":
         """The kind of a value that can be either, as the result of a `cond` can."""
         low, high = sorted((self, other))
-        return high if low.is_free or low is high else Kind.LATE
+        return high if low.is_free or low is high else RowKind.LATE
 
 
 class Cause(NamedTuple):
@@ -75,15 +87,15 @@ class Sorting:
         self._settled = set(ancestors(program.ops, (), program.find(Loop)))
         self.rows, self.splitter = follower.rows, follower.splitter
         self._step, self._weights = program, weights
-        self.kinds = {v: Kind.WEIGHT if v in weights else Kind.DATA for v in program.inputs}
+        self.kinds = {v: RowKind.WEIGHT if v in weights else RowKind.DATA for v in program.inputs}
         self.looped: set[Op] = set()
         self.entered: set[Op] = set()
         self.late: dict[Op, Cause] = {}
-        self.splits: dict[Op, Split] = {}
+        self.splits: dict[Op, RowSplit] = {}
         self.terms: dict[Op, Sequence[int]] = {}
         self.backward: set[Op] = set()
         self._causes: dict[Value, Cause] = {}
-        self._factors = Factors(program)
+        self._multipliers = Multipliers(program)
         self._sort(program, None)
 
     @property
@@ -121,7 +133,7 @@ class Sorting:
     def _barrier(self, op: Barrier) -> None:
         for old, new in zip(op.inputs, op.outputs, strict=True):
             self._pass(op, [old], new, self._entering(old, new))
-        if all(self.kinds[value] is Kind.LATE for value in op.outputs):
+        if all(self.kinds[value] is RowKind.LATE for value in op.outputs):
             self._wait(op)
         elif not all(map(self.is_free, op.outputs)):
             self.looped.add(op)
@@ -133,17 +145,20 @@ class Sorting:
             return self._wait(op)
         if all(kind.is_free for kind in kinds):
             is_gradient = op in self.backward and op.holds(Trait.PRODUCT)
-            if split is None or not (Kind.WEIGHT in kinds or is_gradient):
-                self.splits |= {op: split} if split and all(split.results) else {}
+            if split is None or not (RowKind.WEIGHT in kinds or is_gradient):
+                if split and all(split.results):
+                    self.splits[op] = split
                 return self._free(op)
         terms = [i for i, kind in enumerate(kinds) if kind.is_term]
-        if Kind.LATE in kinds:
+        if RowKind.LATE in kinds:
             return self._wait(op)
-        if split and all(i in split.starts and kinds[i] is Kind.SUM for i in terms):
+        if split and all(i in split.starts and kinds[i] is RowKind.SUM for i in terms):
             self.splits[op], self.terms[op] = split, split.starts
-            results = [Kind.ROWS if rows else Kind[split.combine.upper()] for rows in split.results]
+            results = [
+                RowKind.ROWS if rows else RowKind[split.combine.upper()] for rows in split.results
+            ]
             self._causes.update((value, Cause(op)) for value in op.outputs)
-        elif terms and not split and Kind.ROWS not in kinds and self._keeps_terms(op, program):
+        elif terms and not split and RowKind.ROWS not in kinds and self._keeps_terms(op, program):
             results = [kinds[terms[0]]] * len(op.outputs)
             self._causes.update((value, self._cause(op.inputs)) for value in op.outputs)
         else:
@@ -151,10 +166,10 @@ class Sorting:
         self.looped.add(op)
         self.kinds.update(zip(op.outputs, results, strict=True))
 
-    def _split(self, op: Op) -> Split | None:
+    def _split(self, op: Op) -> RowSplit | None:
         """A split that suits the rows of the results of `op`, and of its operands from the loop."""
         arrays = *op.inputs, *op.outputs
-        fixed = [i for i, value in enumerate(op.inputs) if self.kinds[value] is Kind.ROWS]
+        fixed = [i for i, value in enumerate(op.inputs) if self.kinds[value] is RowKind.ROWS]
         fixed += range(len(op.inputs), len(arrays))
         for position in dict.fromkeys((*fixed, *range(len(op.inputs)))):
             if (rows := self.rows.get(arrays[position])) is None:
@@ -178,7 +193,7 @@ class Sorting:
         terms = {i: self.kinds[v] for i, v in enumerate(op.inputs) if self.kinds[v].is_term}
         if op.effect or op.bodies or not (is_nested or op in self.backward):
             return False
-        if set(terms.values()) != {Kind.SUM}:
+        if set(terms.values()) != {RowKind.SUM}:
             name = terms[min(terms)].name.lower()
             return op.has(Trait.VIEW) or op.name in (f"p{name}", f"reduce_{name}")
         rule = rule_of(op)
@@ -187,10 +202,12 @@ class Sorting:
             groups = () if op.name in ("pmax", "pmin") else (tuple(range(len(op.inputs))),)
         elif op.name == "convert_element_type" and op in self.backward:
             groups = ((0,),) if only_rounds(op) else groups
-        for group in (group for group in groups if set(terms) <= set(group)):
+        for group in groups:
+            if not set(terms) <= set(group):
+                continue
             others = (op.inputs[i] for i in group if i not in terms)
             adds_no_more = is_nested or all(literal(program, value) == 0 for value in others)
-            if adds_no_more and self._factors.are_safe(op, group, op in self.backward):
+            if adds_no_more and self._multipliers.are_safe(op, group, op in self.backward):
                 self.terms[op] = group
                 return True
         return False
@@ -199,14 +216,16 @@ class Sorting:
         """Sorts a scan, a while loop, a cond, a call or a `shard_map`, and the ops in it."""
         inside = [value for inner in op.walk() for value in (*inner.inputs, *inner.outputs)]
         # A recurrence over the batch alone, such as a discounted return, may be needed whole.
-        are_data = all(self.kinds[value] is Kind.DATA for value in op.inputs)
+        are_data = all(self.kinds[value] is RowKind.DATA for value in op.inputs)
         is_recurrence = are_data and any(value in self.rows for value in carries_of(op))
         has_rows = any(value in self.rows for value in inside)
         if has_rows and not (is_recurrence and self._weights.isdisjoint(inside)):
             ends = self._sort_bodies(op, way)
             ops = [inner for body in op.bodies for inner in body.ops]
             values = (value for sources in ends for value in sources)
-            is_looped = not self.looped.isdisjoint(ops) or Kind.ROWS in map(self.kinds.get, values)
+            is_looped = not self.looped.isdisjoint(ops) or RowKind.ROWS in map(
+                self.kinds.get, values
+            )
             if is_looped:
                 return self._enter(op, ends)
             if all(map(self.is_free, op.inputs)) and not op.effect:
@@ -228,20 +247,20 @@ class Sorting:
         carries = carries_of(op)
         for value in carries:
             if value in self.rows and self.is_free(value):
-                self.kinds[value] = Kind.ROWS
+                self.kinds[value] = RowKind.ROWS
 
-        def step(_: list[Kind]) -> tuple[list[Kind], None]:
+        def step(_: list[RowKind]) -> tuple[list[RowKind], None]:
             self._sort(op.body, way)
             for start, end in carried(op):
                 kind = self.kinds[start].joined(self._leaving(end, start))
                 self._pass(op, [start, end], start, kind)
             return [self.kinds[value] for value in carries], None
 
-        fixed_point([self.kinds[value] for value in carries], step, Kind.joined)
+        fixed_point([self.kinds[value] for value in carries], step, RowKind.joined)
         if isinstance(op, While):
             for value, like in zip(op.test.inputs, op.body.inputs, strict=True):
-                agrees = self.kinds[like] is not Kind.ROWS or self.agree(like, value)
-                self._pass(op, [like], value, self.kinds[like] if agrees else Kind.LATE)
+                agrees = self.kinds[like] is not RowKind.ROWS or self.agree(like, value)
+                self._pass(op, [like], value, self.kinds[like] if agrees else RowKind.LATE)
             self._sort(op.test, way)
         return [(value,) for value in (*carries, *op.body.outputs[op.carries :])]
 
@@ -249,14 +268,14 @@ class Sorting:
         """Puts `op`, of which something runs on each micro-batch, into the loop if it can be."""
         decides = op.inputs[:1] if isinstance(op, Cond) else ()
         if isinstance(op, While):
-            stops_alone = self.kinds[op.test.outputs[0]] is Kind.MAX and _is_vmapped(op)
+            stops_alone = self.kinds[op.test.outputs[0]] is RowKind.MAX and _is_vmapped(op)
             decides = () if stops_alone else op.test.outputs
         for value, sources in zip(op.outputs, ends, strict=True):
-            kind = reduce(Kind.joined, (self._leaving(source, value) for source in sources))
+            kind = reduce(RowKind.joined, (self._leaving(source, value) for source in sources))
             self._pass(op, sources, value, kind)
         inside = [value for body in op.bodies for value in body.inputs]
         late = [inner for body in op.bodies for inner in body.ops if inner in self.late]
-        waiting = [v for v in (*inside, *op.outputs) if self.kinds[v] is Kind.LATE]
+        waiting = [v for v in (*inside, *op.outputs) if self.kinds[v] is RowKind.LATE]
         readers = [self._causes.get(value, Cause()).reader for value in waiting]
         if isinstance(op, Scan):
             # A scan can be taken apart, unless it and its body disagree on where the rows are.
@@ -266,7 +285,9 @@ class Sorting:
         else:
             # So can a cond or a call, if what waits in it needs no rows.
             late_ends = select(ends, [value in waiting for value in op.outputs])
-            returns_rows = any(self.kinds[x] is Kind.ROWS for sources in late_ends for x in sources)
+            returns_rows = any(
+                self.kinds[x] is RowKind.ROWS for sources in late_ends for x in sources
+            )
             reads_rows = any(readers) or any(self.late[inner].reader for inner in late)
             is_stuck = returns_rows or reads_rows or op.effect
         if all(map(self.is_free, decides)) and not is_stuck:
@@ -277,43 +298,47 @@ class Sorting:
         cause = self._cause([*decides, *around_late, *waiting])
         self._wait(op, Cause(cause.reducer, cause.reader or op))
 
-    def _entering(self, outer: Value, inner: Value) -> Kind:
+    def _entering(self, outer: Value, inner: Value) -> RowKind:
         """The kind of what a body, or a barrier's reader, gets of the operand `outer`."""
-        return Kind.LATE if self.kinds[outer].is_term else self._leaving(outer, inner)
+        return RowKind.LATE if self.kinds[outer].is_term else self._leaving(outer, inner)
 
-    def _leaving(self, source: Value, target: Value) -> Kind:
+    def _leaving(self, source: Value, target: Value) -> RowKind:
         kind = self.kinds[source]
-        return Kind.LATE if kind is Kind.ROWS and not self.agree(source, target) else kind
+        return RowKind.LATE if kind is RowKind.ROWS and not self.agree(source, target) else kind
 
-    def _pass(self, op: Op, sources: Sequence[Value], target: Value, kind: Kind) -> None:
+    def _pass(self, op: Op, sources: Sequence[Value], target: Value, kind: RowKind) -> None:
         """Gives `target` its `kind`, and the cause of the values that `op` makes it from."""
         cause = self._cause(sources)
         kinds = {self.kinds[value] for value in sources}
-        if kind is Kind.LATE and Kind.ROWS in kinds and all(x <= Kind.ROWS for x in kinds):
+        if kind is RowKind.LATE and RowKind.ROWS in kinds and all(x <= RowKind.ROWS for x in kinds):
             cause = Cause(None, op)
         self.kinds[target], self._causes[target] = kind, cause
 
     def _free(self, op: Op) -> None:
-        kind = max((self.kinds[value] for value in op.inputs), default=Kind.DATA)
+        kind = max((self.kinds[value] for value in op.inputs), default=RowKind.DATA)
         is_weight = isinstance(op, Loop) or not self._weights.isdisjoint(op.outputs)
-        self.kinds.update((value, Kind.WEIGHT if is_weight else kind) for value in op.outputs)
+        self.kinds.update((value, RowKind.WEIGHT if is_weight else kind) for value in op.outputs)
 
     def _wait(self, op: Op, cause: Cause | None = None) -> None:
         cause = cause or self._cause(op.inputs)
-        if cause.reader is None and any(self.kinds[value] is Kind.ROWS for value in op.inputs):
+        if cause.reader is None and any(self.kinds[value] is RowKind.ROWS for value in op.inputs):
             cause = Cause(cause.reducer, op)
         self.late[op] = cause
         for value in op.outputs:
-            self.kinds[value] = Kind.LATE
+            self.kinds[value] = RowKind.LATE
             # A scalar has no rows left, whatever it took to compute it.
             self._causes[value] = cause if value.ndim else Cause(cause.reducer or cause.reader)
 
     def _cause(self, values: Iterable[Value]) -> Cause:
         """The cause of the first of `values` that holds all rows, or else of the first term."""
-        causes = [
-            self._causes[v] for v in values if self.kinds[v] > Kind.ROWS and v in self._causes
-        ]
-        return min(filter(any, causes), key=lambda cause: cause.reader is None, default=Cause())
+        first = Cause()
+        for value in values:
+            if self.kinds[value] > RowKind.ROWS and (cause := self._causes.get(value)):
+                if cause.reader:
+                    return cause
+                if first.reducer is None:
+                    first = cause
+        return first
 
 
 def _is_vmapped(loop: While) -> bool:
@@ -349,9 +374,8 @@ class OneBatch(Sorting):
     def _sort(self, program: Program, around: str | None) -> None:
         self.backward = {op for op in program.ops if direction(op.tag.scope) == "backward"}
         gradients = descendants(program.ops, (v for op in self.backward for v in op.outputs))
-        batch = {
-            v: self.rows[v] for v in program.inputs if v in self.rows and v not in self._weights
-        }
+        inputs = (value for value in program.inputs if value not in self._weights)
+        batch = {value: self.rows[value] for value in inputs if value in self.rows}
         for op in program.ops:
             kinds = [self.kinds[value] for value in op.inputs]
             follows = not (direction(op.tag.scope) or gradients.isdisjoint(op.inputs))
@@ -360,9 +384,11 @@ class OneBatch(Sorting):
             needs_no_loop = is_effect or follows or op in self._settled
             if is_free and (needs_no_loop or batch.keys().isdisjoint(op.inputs)):
                 self._free(op)
-            elif Kind.LATE in kinds or follows or is_effect or op in self._postponed:
+            elif RowKind.LATE in kinds or follows or is_effect or op in self._postponed:
                 self._wait(op)
             else:
                 self.looped.add(op)
-                self.splits[op] = Split(tuple(map(batch.get, op.inputs)), (None,) * len(op.outputs))
-                self.kinds.update(dict.fromkeys(op.outputs, Kind.SUM))
+                self.splits[op] = RowSplit(
+                    tuple(map(batch.get, op.inputs)), (None,) * len(op.outputs)
+                )
+                self.kinds.update(dict.fromkeys(op.outputs, RowKind.SUM))

@@ -1,4 +1,8 @@
-"""Recognizing `x[jnp.arange(len(x)), labels]`, in which each row looks only itself up."""
+"""Recognizes `x[jnp.arange(len(x)), labels]`, in which each row looks only itself up.
+
+To JAX that is a gather along the rows, which in general needs all of them. But the first column of
+its indices depends on no input, so it can be computed while planning, and seen to count the rows.
+"""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Putting a step's looped ops into a micro-batch loop."""
+"""Puts a step's looped ops into a micro-batch loop, and its other ops around that."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,15 +13,15 @@ from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import Builder, ancestors, free_values, prune, select, substitute
 from jaxpipe.ir.scopes import direction
 from jaxpipe.microbatching.bodies import free_part
-from jaxpipe.microbatching.kinds import Kind, Sorting
-from jaxpipe.microbatching.parts import INDEX, Scope, in_blocks, merged
+from jaxpipe.microbatching.kinds import RowKind, Sorting
+from jaxpipe.microbatching.parts import INDEX, Microbatch, in_blocks, merged
 from jaxpipe.microbatching.splits import Rows
 
 Whole = tuple[Value, Tag]
 """A value that holds all rows at once, and the tag of the op that is to blame."""
 
 
-class _LoopScope(Scope):
+class _LoopBody(Microbatch):
     """The loop's body. What it doesn't make itself is an operand, made by the ops of `before`."""
 
     def __init__(self, sorting: Sorting, program: Program) -> None:
@@ -80,45 +80,50 @@ class _LoopScope(Scope):
 
 def with_loop(program: Program, sorting: Sorting) -> tuple[Program, list[Whole]]:
     """`program` with a loop in place of its looped ops, and the rows that it has all at once."""
-    scope, marks = _LoopScope(sorting, program), _own_marks(program, sorting)
+    microbatch, marks = _LoopBody(sorting, program), _own_marks(program, sorting)
     outside = _made_outside(program, sorting)
     for op in program.ops:
         if op in marks or not (op in sorting.late or isinstance(op, Mark)):
-            scope.add(op, op.effect or not outside.isdisjoint(op.outputs))
+            microbatch.add(op, op.effect or not outside.isdisjoint(op.outputs))
 
     late = [op for op in program.ops if op in sorting.late]
-    read = dict.fromkeys((*free_values(late), *program.outputs))
-    results = [value for value in read if Kind.ROWS <= sorting.kinds[value] < Kind.LATE]
+    read = free_values(late, program.outputs)
+    results = [value for value in read if RowKind.ROWS <= sorting.kinds[value] < RowKind.LATE]
     gradients = [value for value in results if _is_gradient(value, program, sorting)]
     results = [*(value for value in results if value not in gradients), *gradients]
-    loop = _loop(scope, results, len(gradients))
+    loop = _loop(microbatch, results, len(gradients))
 
     after, new = Builder(), {}
     for value, accumulator in zip(results, loop.outputs, strict=True):
         tag = replace(program.producers[value].tag, rematerialized=False)
-        [new[value]] = after.call(lambda x, v=value: scope.finished(v, x), [accumulator], tag)
-    others = [op if op in sorting.late else free_part(op, sorting) for op in program.ops]
-    rest = [substitute(op, new) for op in others if op and op not in marks]
-    needed = ancestors([*rest, *scope.before.ops], loop.inputs)
+        [new[value]] = after.call(lambda x, v=value: microbatch.finished(v, x), [accumulator], tag)
+    rest = []
+    for op in program.ops:
+        left = op if op in sorting.late else free_part(op, sorting)
+        if left is not None and op not in marks:
+            rest.append(substitute(left, new))
+    needed = ancestors([*rest, *microbatch.before.ops], loop.inputs)
     before = set(needed)
     ops = [*needed, loop, *after.ops, *(op for op in rest if op not in before)]
     outputs = tuple(new.get(value, value) for value in program.outputs)
 
     inside = {*loop.body.inputs, *(value for op in loop.body.walk() for value in op.outputs)}
-    wholes = [whole for part, whole in scope.sliced.items() if part in inside]
-    wholes += [(v, op.tag) for op in late for v in op.inputs if sorting.kinds[v] is Kind.ROWS]
+    wholes = [whole for part, whole in microbatch.sliced.items() if part in inside]
+    for op in late:
+        wholes += [(value, op.tag) for value in op.inputs if sorting.kinds[value] is RowKind.ROWS]
     return prune(Program(program.inputs, tuple(ops), outputs), marks=True), wholes
 
 
-def _loop(scope: _LoopScope, results: Sequence[Value], gradients: int) -> PlainLoop:
-    count = scope.sorting.splitter.count
-    outputs, reductions = zip(*map(scope.output, results), strict=True)
-    body = _with_roles(prune(scope.builder.program((), outputs), marks=True))
-    read = {*free_values(body.ops), *outputs}
-    shared = {inner: outer for inner, outer in scope.shared.items() if inner in read}
-    operands = shared | {inner: outer for inner, outer in scope.stacked.items() if inner in read}
-    tag = Tag(source=scope.program.producers[results[0]].tag.source)
-    given = scope.before.call(lambda: [jnp.ones(()), jnp.ones(count, "float32")], [], tag)
+def _loop(microbatch: _LoopBody, results: Sequence[Value], gradients: int) -> PlainLoop:
+    count = microbatch.sorting.splitter.count
+    outputs, reductions = zip(*map(microbatch.output, results), strict=True)
+    body = _with_roles(prune(microbatch.builder.program((), outputs), marks=True))
+    read = body.used
+    shared = {value: outer for value, outer in microbatch.shared.items() if value in read}
+    stacked = {value: outer for value, outer in microbatch.stacked.items() if value in read}
+    operands = shared | stacked
+    tag = Tag(source=microbatch.program.producers[results[0]].tag.source)
+    given = microbatch.before.call(lambda: [jnp.ones(()), jnp.ones(count, "float32")], [], tag)
     has_backward = any(op.tag.role is Role.BACKWARD for op in body.ops)
     return PlainLoop(
         (*given, *operands.values()),
@@ -126,7 +131,7 @@ def _loop(scope: _LoopScope, results: Sequence[Value], gradients: int) -> PlainL
         tag,
         bodies=(replace(body, inputs=tuple(operands)),),
         shared=len(shared),
-        trained=max(gradients, has_backward),
+        trained=gradients or int(has_backward),
         reductions=reductions,
         gradients=gradients,
     )
@@ -138,14 +143,15 @@ def _with_roles(body: Program) -> Program:
     ops = []
     for op in body.ops:
         is_backward = direction(op.tag.scope) == "backward" or not backward.isdisjoint(op.inputs)
-        backward.update(op.outputs if is_backward else ())
+        if is_backward:
+            backward.update(op.outputs)
         ops.append(op.tagged(role=Role.BACKWARD if is_backward else Role.FORWARD))
     return body.with_ops(ops)
 
 
 def _is_gradient(value: Value, program: Program, sorting: Sorting) -> bool:
     op = program.producers[value]
-    is_sum = sorting.kinds[value] is Kind.SUM and value.is_inexact
+    is_sum = sorting.kinds[value] is RowKind.SUM and value.is_inexact
     return is_sum and op in sorting.backward and not op.tag.rematerialized
 
 
@@ -154,7 +160,8 @@ def _own_marks(program: Program, sorting: Sorting) -> set[Op]:
     marks, is_looped = set[Op](), True
     for op in reversed(program.ops):
         if isinstance(op, Mark):
-            marks.update([op] * is_looped)
+            if is_looped:
+                marks.add(op)
         elif op in sorting.looped or op in sorting.late:
             is_looped = op in sorting.looped
     return marks

@@ -1,4 +1,8 @@
-"""Rewriting the looped ops for one micro-batch's parts."""
+"""Rewrites the looped ops for one micro-batch's rows.
+
+With 64 rows in 4 micro-batches, `x @ w` gets an `x` of 16 rows, and the whole `w`. A value that
+needs no loop, such as a dropout mask, can be had in two forms: whole, or only those rows.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,19 +23,19 @@ from jaxpipe.ir.ops import Barrier, Cond, Iteration, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, select
 from jaxpipe.microbatching.bodies import free_part
-from jaxpipe.microbatching.kinds import Kind, Sorting
-from jaxpipe.microbatching.splits import Rows, Split
+from jaxpipe.microbatching.kinds import RowKind, Sorting
+from jaxpipe.microbatching.splits import Rows, RowSplit
 from jaxpipe.sharding.rule import Factor, Shard
 
 INDEX = Value((), jnp.dtype("int32"))
 """The type of a micro-batch's number."""
 
 
-class Scope:
+class Microbatch:
     """The ops of `program` for the micro-batch with the number `index`.
 
     A free value is made both whole and, if it has rows, as a part. Pruning then drops the form that
-    nothing reads, which for a dropout mask is the whole one.
+    nothing reads.
 
     Attributes:
       sliced: For each part that is cut out of a value that is made whole, that value and its tag.
@@ -65,13 +69,13 @@ class Scope:
 
         return self.builder.call(take, [self.whole(value), self.index], tag)[0]
 
-    def form(self, value: Value, kind: Kind, rows: Rows | None, tag: Tag) -> Value:
+    def form(self, value: Value, kind: RowKind, rows: Rows | None, tag: Tag) -> Value:
         """`value` as a value of `kind`. A free one counts in a sum for only one micro-batch."""
         if rows is not None:
             return self.part(value, rows, tag)
         if not self.sorting.is_free(value):
             return self.parts[value, None]
-        if kind is not Kind.SUM or literal(self.program, value) == 0:
+        if kind is not RowKind.SUM or literal(self.program, value) == 0:
             return self.whole(value)
 
         def once(x: Any, index: Any) -> list[Any]:
@@ -102,13 +106,12 @@ class Scope:
         return new
 
     def _barrier(self, op: Barrier) -> None:
-        forms = [
-            (old, new, rows)
-            for old, new in zip(op.inputs, op.outputs, strict=True)
-            for rows in self._forms(old, new)
-        ]
-        inputs = [self.form(old, Kind.DATA, rows, op.tag) for old, _, rows in forms]
-        self.builder.add(op.rewired(inputs, [self._define(*x[1:]) for x in forms], op.tag))
+        inputs, outputs = [], []
+        for old, new in zip(op.inputs, op.outputs, strict=True):
+            for rows in self._forms(old, new):
+                inputs.append(self.form(old, RowKind.DATA, rows, op.tag))
+                outputs.append(self._define(new, rows))
+        self.builder.add(op.rewired(inputs, outputs, op.tag))
 
     def _forms(self, outer: Value, inner: Value) -> list[Rows | None]:
         """The forms of `inner` that can be had from `outer`: None for the whole, and its rows."""
@@ -117,10 +120,10 @@ class Scope:
 
     def _single(self, op: Op) -> None:
         sorting = self.sorting
-        unsplit = Split((None,) * len(op.inputs), (None,) * len(op.outputs))
+        unsplit = RowSplit((None,) * len(op.inputs), (None,) * len(op.outputs))
         split, terms = sorting.splits.get(op, unsplit), sorting.terms.get(op, ())
         inputs = [
-            self.form(value, Kind.SUM if i in terms else Kind.DATA, rows, op.tag)
+            self.form(value, RowKind.SUM if i in terms else RowKind.DATA, rows, op.tag)
             for i, (value, rows) in enumerate(zip(op.inputs, split.operands, strict=True))
         ]
         forms = list(zip(op.outputs, split.results, strict=True))
@@ -140,7 +143,7 @@ class Scope:
             new = replace(new, params={**op.params, **split.params})
         self.builder.add(new)
 
-    def _traced(self, op: Op, split: Split, inputs: Sequence[Value]) -> Program:
+    def _traced(self, op: Op, split: RowSplit, inputs: Sequence[Value]) -> Program:
         """The rule's `local` function, as a program of the micro-batch's number and `inputs`."""
         splitter, local = self.sorting.splitter, split.local
         assert local is not None
@@ -153,7 +156,8 @@ class Scope:
         program = prune(trace(partial(run, splitter.count, shapes), types, final=True))
         arrays = zip(op.inputs + op.outputs, split.operands + split.results, strict=True)
         blocks = next(splitter.blocks(value, rows) for value, rows in arrays if rows)
-        if blocks == 1 or not program.consumers[program.inputs[0]]:
+        reads_number = bool(program.consumers[program.inputs[0]])
+        if blocks == 1 or not reads_number:
             return program
         shapes = [_with_length(x, rows) for x, rows in zip(shapes, split.results, strict=True)]
         one = partial(run, blocks * splitter.count, shapes)
@@ -209,13 +213,13 @@ class Scope:
         entries: Sequence[tuple[int, Rows | None]],
         exits: Sequence[Rows | None],
     ) -> Program:
-        inner = Scope(self.sorting, body, INDEX.fresh())
+        inner = Microbatch(self.sorting, body, INDEX.fresh())
         inner.sliced = self.sliced
         inputs = [inner._define(body.inputs[i], rows) for i, rows in entries]
         for each in body.ops:
             inner.add(each)
         if is_test(op, body):
-            outputs = [inner.form(body.outputs[0], Kind.MAX, None, op.tag)]
+            outputs = [inner.form(body.outputs[0], RowKind.MAX, None, op.tag)]
         else:
             outputs = [
                 inner.form(end, self.sorting.kinds[value], _as_in(end, value, rows), op.tag)
@@ -259,7 +263,7 @@ def _with_length(shape: Sequence[int], rows: Rows | None) -> tuple[int, ...]:
 
 
 def _on_blocks(
-    one: Callable[..., Any], split: Split, blocks: int, count: int, index: Any, *operands: Any
+    one: Callable[..., Any], split: RowSplit, blocks: int, count: int, index: Any, *operands: Any
 ) -> list[Any]:
     """Runs `one` on the micro-batch's turn in each block, with the number of that turn."""
     each = zip(operands, split.operands, strict=True)

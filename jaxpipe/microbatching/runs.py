@@ -1,4 +1,8 @@
-"""A step's *runs* of a model: the sets of looped ops that no activation connects."""
+"""Picks the ops to leave for a later loop, in a step that runs a model more than once.
+
+A *run* is a set of looped ops that activations connect. A GAN's step has one for the critic's
+gradient and one for the generator's. A step that also evaluates has one for each batch.
+"""
 
 from collections import Counter
 
@@ -6,7 +10,7 @@ from jaxpipe.ir.analysis import DisjointSets
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.ir.traits import Trait
-from jaxpipe.microbatching.kinds import Kind, Sorting
+from jaxpipe.microbatching.kinds import RowKind, Sorting
 
 
 def for_later_loops(program: Program, sorting: Sorting) -> set[Op]:
@@ -21,14 +25,17 @@ def for_later_loops(program: Program, sorting: Sorting) -> set[Op]:
         runs.join([op, *(v for v in (*op.inputs, *op.outputs) if not sorting.is_free(v))])
 
     waiting = set()
-    for op in (op for op, cause in sorting.late.items() if cause.reader is op):
-        if late := [value for value in op.inputs if sorting.kinds[value] is Kind.LATE]:
-            read = {runs.find(value) for value in op.inputs if sorting.kinds[value] is Kind.ROWS}
+    for op, cause in sorting.late.items():
+        late = [value for value in op.inputs if sorting.kinds[value] is RowKind.LATE]
+        if cause.reader is op and late:
+            read = {runs.find(value) for value in op.inputs if sorting.kinds[value] is RowKind.ROWS}
             waiting |= read - set(map(runs.find, ancestors(program.ops, late)))
 
-    depths: Counter[Op] = Counter()
-    for op in (op for op in looped if runs.find(op) not in waiting):
-        depths[runs.find(op)] += op.trips * (op.holds(Trait.PRODUCT) and op not in sorting.backward)
+    depths: Counter[Op] = Counter()  # How many forward products each run has.
+    for op in looped:
+        if (run := runs.find(op)) not in waiting:
+            is_layer = op.holds(Trait.PRODUCT) and op not in sorting.backward
+            depths[run] += op.trips if is_layer else 0
     deepest = max(depths.values(), default=0)
     models = [run for run, depth in depths.items() if depth > max(deepest / 2, 1)]
     later = waiting.union(models[1:])

@@ -1,4 +1,9 @@
-"""How one op runs on a micro-batch. For most ops, their sharding rule says that."""
+"""Finds how one op runs on a micro-batch. For most ops, their sharding rule says that.
+
+A matmul's rule is "ij,jk->ik". If the rows lie along `i`, a micro-batch reads its rows of the first
+operand and all of the second, and makes its rows of the result. If they lie along `j`, as in a
+weight's gradient, it reads its rows of both, and makes a term of the result.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -39,7 +44,7 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Split:
+class RowSplit:
     """How to run an op on one micro-batch.
 
     Attributes:
@@ -68,7 +73,7 @@ class Splitter:
     count: int
     sizes: Sizes
     own_rows: OwnRows
-    _known: dict[tuple[Op, int, Rows], Split | None] = field(default_factory=dict)
+    _known: dict[tuple[Op, int, Rows], RowSplit | None] = field(default_factory=dict)
 
     def fits(self, value: Value, rows: Rows) -> bool:
         """Whether `value` has whole blocks of such rows."""
@@ -83,14 +88,14 @@ class Splitter:
         each = enumerate(value.shape)
         return tuple(n // self.count if rows and dim == rows.dim else n for dim, n in each)
 
-    def split(self, op: Op, position: int, rows: Rows) -> Split | None:
+    def split(self, op: Op, position: int, rows: Rows) -> RowSplit | None:
         """How `op` splits if an array has `rows`. Its `position` counts operands, then results."""
         key = op, position, rows
         if key not in self._known:
             self._known[key] = self._split(op, position, rows)
         return self._known[key]
 
-    def _split(self, op: Op, position: int, rows: Rows) -> Split | None:
+    def _split(self, op: Op, position: int, rows: Rows) -> RowSplit | None:
         if op.effect:
             return None
         if isinstance(op, Scan):
@@ -112,7 +117,7 @@ class Splitter:
         split = self._by_rule(op, rule, [factor], parts)
         return self._custom(op, rule, split) if split and isinstance(op, Partitioned) else split
 
-    def _custom(self, op: Partitioned, rule: Rule, split: Split) -> Split | None:
+    def _custom(self, op: Partitioned, rule: Rule, split: RowSplit) -> RowSplit | None:
         """The same `custom_partitioning` function on fewer rows, for the mesh to split later."""
         key = on_rows, op.params["partition"], split.factor, self.count
         found = op.body.once(key, partial(on_rows, op, rule, split.factor, self.count))
@@ -121,7 +126,9 @@ class Splitter:
         program, combine = found
         return replace(split, combine=combine, local=lambda _, *args: op.calling(program, *args))
 
-    def _by_rule(self, op: Op, rule: Rule, factors: Sequence[Factor], parts: int) -> Split | None:
+    def _by_rule(
+        self, op: Op, rule: Rule, factors: Sequence[Factor], parts: int
+    ) -> RowSplit | None:
         """The split of `factors`, together, into `parts`, which are the micro-batches' turns."""
         found: list[Rows | None] = []
         for value, own in zip(op.inputs + op.outputs, rule.operands + rule.results, strict=True):
@@ -133,10 +140,10 @@ class Splitter:
         if rule.local is with_local_shape:
             name = next(key for key in ("shape", "new_sizes", "slice_sizes") if key in op.params)
             shape = self.part_shape(op.outputs[0], results[0])
-            return Split(operands, results, params={name: shape})
-        return Split(operands, results, rule.combine, local=rule.local, factor=factors[0])
+            return RowSplit(operands, results, params={name: shape})
+        return RowSplit(operands, results, rule.combine, local=rule.local, factor=factors[0])
 
-    def _reshape(self, op: Op, position: int, rows: Rows) -> Split | None:
+    def _reshape(self, op: Op, position: int, rows: Rows) -> RowSplit | None:
         """A reshape keeps the order of entries, so the micro-batches' turns keep their sizes."""
         arrays = *op.inputs, *op.outputs
         given, other = arrays[position], arrays[1 - position]
@@ -149,10 +156,10 @@ class Splitter:
             if not rest and self.fits(other, Rows(dim, inner)):
                 before, after = (Rows(dim, inner), rows) if position else (rows, Rows(dim, inner))
                 shape = self.part_shape(op.outputs[0], after)
-                return Split((before,), (after,), params={"new_sizes": shape})
+                return RowSplit((before,), (after,), params={"new_sizes": shape})
         return None
 
-    def _whole_blocks(self, op: Op, rows: Rows) -> Split | None:
+    def _whole_blocks(self, op: Op, rows: Rows) -> RowSplit | None:
         """An op that joins or parts whole blocks, as when a model runs on two batches at once."""
         dim, block, params = rows.dim, self.count * rows.inner, op.params
 
@@ -178,15 +185,17 @@ class Splitter:
         if not all(self.fits(value, rows) for value in (*op.inputs, *op.outputs) if value.ndim):
             return None
         operands = tuple(rows if value.ndim else None for value in op.inputs)
-        return Split(operands, (rows,) * len(op.outputs), params=changes)
+        return RowSplit(operands, (rows,) * len(op.outputs), params=changes)
 
-    def _indexing(self, op: Op, rule: Rule, factor: Factor, parts: int) -> Split | None:
+    def _indexing(self, op: Op, rule: Rule, factor: Factor, parts: int) -> RowSplit | None:
         """A gather or a scatter. It may look rows up by their number only if each finds itself."""
         numbers, x = op.params["dimension_numbers"], op.inputs[0]
         factors, column = [factor], None
         windows = rule.results[0] if op.name == "gather" else rule.operands[2]
-        indexed = ((rule.operands[0][dim], (dim, i)) for i, dim in enumerate(numbers[2]))
-        looked_up = {label: x for label, x in indexed if label is not None and label not in windows}
+        looked_up = {}  # For a label of the operand, its dimension and its column of the indices.
+        for i, dim in enumerate(numbers[2]):
+            if (label := rule.operands[0][dim]) is not None and label not in windows:
+                looked_up[label] = dim, i
         for label, (dim, i) in looked_up.items():
             if factor == label or factor in rule.operands[1]:
                 along = self.own_rows.along(op.inputs[1], i, x.shape[dim])
@@ -205,27 +214,28 @@ class Splitter:
             params["slice_sizes"] = tuple(sizes)
         if column is not None and rows is not None:
             local = partial(_with_own_numbers, column, rows.inner, self.count, params)
-            return Split(split.operands, split.results, local=local)
+            return RowSplit(split.operands, split.results, local=local)
         if split.results[0] is not None:
-            return Split(split.operands, split.results, params=params)
+            return RowSplit(split.operands, split.results, params=params)
         own = rule_of(op)
         if own is None or factor not in own.operands[1]:
             return None
-        return Split(split.operands, split.results, own.combine, (0,) * (own.combine == "sum"))
+        starts = (0,) if own.combine == "sum" else ()
+        return RowSplit(split.operands, split.results, own.combine, starts)
 
-    def _scan_over_rows(self, scan: Scan, position: int, rows: Rows) -> Split | None:
+    def _scan_over_rows(self, scan: Scan, position: int, rows: Rows) -> RowSplit | None:
         """A scan whose steps take rows in turn, as `lax.map`'s do. Its carries may only sum."""
         first, count = scan.consts + scan.carries, len(scan.inputs)
         is_stack = first <= position < count or position >= count + scan.carries
         if rows.dim or not is_stack or not all(only_sums(scan.body, *x) for x in carried(scan)):
             return None
-        return Split(
+        return RowSplit(
             (None,) * first + (rows,) * len(scan.stacked_inputs),
             (None,) * scan.carries + (rows,) * (len(scan.outputs) - scan.carries),
             starts=tuple(range(scan.consts, first)),
         )
 
-    def _collective(self, op: Collective, position: int, rows: Rows) -> Split | None:
+    def _collective(self, op: Collective, position: int, rows: Rows) -> RowSplit | None:
         """A collective in a user's `shard_map` moves whole blocks, or parts of every row."""
         if len(op.inputs) != 1 or len(op.outputs) != 1:
             return None
@@ -239,7 +249,7 @@ class Splitter:
         parts = ways(op.axes, self.sizes) if params.get("split_axis") == before.dim else 1
         if not self.fits(other, moved) or self.blocks(arrays[0], before) % parts:
             return None
-        return Split((before,), (after,))
+        return RowSplit((before,), (after,))
 
 
 def rule_of(op: Op) -> Rule | None:

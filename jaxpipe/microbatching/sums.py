@@ -1,4 +1,4 @@
-"""Scaling what a scan or a while loop sums once, after its last step.
+"""Scales what a scan or a while loop sums once, after its last step.
 
 The gradient of `w` in `scan(lambda h, x: h @ jnp.tanh(w) + x, ...)` is a carry, to which each step
 adds `term * slope`. The slope may be infinite, so it must wait until `term` is summed over the
@@ -119,8 +119,7 @@ def _same_in_all_steps(
         if isinstance(op, Barrier):
             same |= {y: same[x] for x, y in zip(op.inputs, op.outputs, strict=True) if x in same}
         elif may_run and not op.effect and all(value in same for value in op.inputs):
-            copies = builder.copy(op, [same[value] for value in op.inputs])
-            same.update(zip(op.outputs, copies, strict=True))
+            builder.replay(op, same)
     return same
 
 
@@ -137,8 +136,9 @@ def _movable(
         readers = (reader for value in op.outputs for reader in body.consumers[value])
         is_summed = all(reader in linear or reader in additions for reader in readers)
         is_returned = any(value in body.outputs for value in op.outputs)
-        if is_summed and not is_returned and op not in summing:
-            linear |= {op: terms} if (terms := _terms(body, op, same)) else {}
+        may_move = is_summed and not is_returned and op not in summing
+        if may_move and (terms := _terms(body, op, same)):
+            linear[op] = terms
 
     moved, made, found = [], set[Value](), dict[Value, None]()
     for op in body.ops:
@@ -158,7 +158,8 @@ def _terms(body: Program, op: Op, same: Collection[Value]) -> list[Value]:
     if (is_narrow and not op.has(Trait.ANY_FLOAT)) or (rule := rule_of(op)) is None:
         return []
     # A cast that narrows isn't linear by its rule, but after the loop it leaves the sum wide.
-    for group in ((0,),) if op.name == "convert_element_type" else rule.linear:
+    groups = ((0,),) if op.name == "convert_element_type" else rule.linear
+    for group in groups:
         terms = [op.inputs[i] for i in group if literal(body, op.inputs[i]) != 0]
         others = (value for i, value in enumerate(op.inputs) if i not in group)
         if all(x in same for x in others) and all(_is_float(x) and x not in same for x in terms):

@@ -32,8 +32,9 @@ def global_ops(program: Program) -> list[Op]:
     def visit(program: Program) -> None:
         for op in program.ops:
             found[op] = None
-            for body in () if isinstance(op, ShardMap) else op.bodies:
-                visit(body)
+            if not isinstance(op, ShardMap):
+                for body in op.bodies:
+                    visit(body)
 
     visit(program)
     return list(found)
@@ -68,8 +69,9 @@ class Dimensions:
         self._parts: dict[Dimension, int] = {}
         self._relations = relations_by_value(program)
         self._shifts: dict[Value, list[Shift]] = defaultdict(list)
-        for op in global_ops(program):
-            for shift in shifts_of(op):
+        self._shifts_of = {op: shifts_of(op) for op in global_ops(program)}
+        for op, shifts in self._shifts_of.items():
+            for shift in shifts:
                 for value in (*op.inputs, *op.outputs):
                     self._shifts[value].append(shift)
 
@@ -84,11 +86,11 @@ class Dimensions:
     def parts(self, value: Value, dim: int) -> int:
         return self._parts.get((value, dim), 1)
 
-    def edges(self, op: Op) -> Sequence[tuple[Shift, int]]:
-        """The shifts of `op` for which devices exchange edges, each with its count of parts."""
+    def halos(self, op: Op) -> Sequence[tuple[Shift, int]]:
+        """The shifts of `op` for which devices exchange halos, each with its count of parts."""
         found = []
-        for shift in self._shifts.get(op.outputs[0], ()) if op.outputs else ():
-            arrays = (*op.inputs, *op.outputs) if shift.op is op else ()
+        for shift in self._shifts_of.get(op, ()):
+            arrays = *op.inputs, *op.outputs
             counts = {self.parts(value, dim) for value in arrays for dim in range(value.ndim)}
             for parts in counts - {1}:
                 long = _long(shift, parts)

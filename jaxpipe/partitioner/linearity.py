@@ -1,4 +1,4 @@
-"""When a partial sum may be multiplied or divided before it is reduced.
+"""Decides when a partial sum may be multiplied or divided before it is reduced.
 
 Over the reals it always may. With floats, `(3 + 0) / 0` is infinite, but `3 / 0 + 0 / 0` is a NaN,
 and a later `minimum` or `exp` can turn the first into an ordinary number. Large terms that cancel
@@ -7,7 +7,7 @@ them.
 
 A term of a weight's gradient in a micro-batch loop is no exception: the slope of `sqrt` at 0 is
 infinite, and clipping makes an ordinary update of that. But reducing it there sends the weight's
-size for every micro-batch, so `factors` looks harder for a reason why it may stay partial.
+size for every micro-batch, so `multipliers` looks harder for a reason why it may stay partial.
 """
 
 import operator
@@ -20,7 +20,7 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import select
-from jaxpipe.partitioner.factors import Factors
+from jaxpipe.partitioner.multipliers import Multipliers
 from jaxpipe.sharding.rule import Rule
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.sharding.rules.common import Groups
@@ -32,9 +32,10 @@ def exact_groups(rule: Rule, op: Op, program: Program, gradients: Collection[Val
         return rule.linear
 
     def is_safe(factor: Value) -> bool:
-        number = literal(program, factor)
-        if not factor.is_inexact or number is None:
-            return not factor.is_inexact
+        if not factor.is_inexact:
+            return True
+        if (number := literal(program, factor)) is None:
+            return False
         return bool(abs(number) >= 1 if op.name == "div" else abs(number) <= 1)
 
     return tuple(
@@ -47,7 +48,7 @@ def exact_groups(rule: Rule, op: Op, program: Program, gradients: Collection[Val
 def gradient_terms(program: Program) -> set[Value]:
     """The values in loops that only linear ops read, all the way to the weights' gradients.
 
-    The result of an op whose factors aren't safe is left out, so that its operands are reduced.
+    The result of an op whose multipliers aren't safe is left out, so that its operands are reduced.
     """
     unsafe = {value for op in unsafe_scalings(program) for value in op.outputs}
     return _loops_terms(program) - unsafe
@@ -55,11 +56,11 @@ def gradient_terms(program: Program) -> set[Value]:
 
 def unsafe_scalings(program: Program) -> set[Op]:
     """The linear ops on the way to a loop's gradients that have a factor which may be infinite."""
-    terms, factors, found = _loops_terms(program), Factors(program), set()
-    for op in factors.ops:
+    terms, multipliers, found = _loops_terms(program), Multipliers(program), set()
+    for op in multipliers.ops:
         if op.bodies or terms.isdisjoint(op.outputs) or (rule := rule_for(op)) is None:
             continue
-        if rule.linear and not any(factors.are_safe(op, group, True) for group in rule.linear):
+        if rule.linear and not any(multipliers.are_safe(op, group, True) for group in rule.linear):
             found.add(op)
     return found
 
@@ -92,7 +93,10 @@ def _terms(program: Program, gradients: Iterable[Value]) -> set[Value]:
         elif found.issuperset(op.outputs) and (rule := rule_for(op)):
             linear = {i for group in rule.linear for i in group}
         for i, value in enumerate(op.inputs):
-            (found if i in linear else spoiled).add(value)
+            if i in linear:
+                found.add(value)
+            else:
+                spoiled.add(value)
     return found - spoiled
 
 

@@ -1,4 +1,4 @@
-"""What is known, before a step runs, of a value that multiplies or divides the terms of a sum.
+"""Finds what is known, before a step runs, of a value that multiplies or divides a sum's terms.
 
 In `scan(lambda x, w: x @ (w / jnp.sqrt(64.0)), ...)`, the divisor of the gradient is computed
 before the forward scan, and reaches the backward one as an operand. It is still the number 8.
@@ -21,7 +21,7 @@ from jaxpipe.ir.traits import Trait
 _MOST_GROWTH = 2.0**10
 """A known factor may make a term this many times larger. Models' own multipliers stay below it.
 
-Terms in float16 or in 8 bits have no such room, and may not grow at all.
+Terms in float16 or in 8 bits have no such margin, and may not grow at all.
 """
 
 _MOST_OPS = 64
@@ -50,7 +50,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 """What these ops make of floats. Planning runs nothing on a device, so NumPy stands in for JAX."""
 
 
-class Factors:
+class Multipliers:
     """Answers for the values of `program` and of its bodies."""
 
     def __init__(self, program: Program) -> None:
@@ -64,13 +64,13 @@ class Factors:
         low-rank factors, as in `x @ (w + alpha * (a @ b))`, also takes the stored `a` and `b` and
         the scalar `alpha` to be finite. Summing first would need an accumulator as large as `w`.
         """
-        factors = [x for i, x in enumerate(op.inputs) if i not in terms and x.is_inexact]
+        multipliers = [x for i, x in enumerate(op.inputs) if i not in terms and x.is_inexact]
         growth = 1.0 if any(map(_overflows_soon, op.outputs)) else _MOST_GROWTH
-        if all(self._is_moderate(value, growth, op.name == "div") for value in factors):
+        if all(self._is_moderate(value, growth, op.name == "div") for value in multipliers):
             return True
-        if not (is_gradient and all(map(self._is_stored, factors))):
+        if not (is_gradient and all(map(self._is_stored, multipliers))):
             return False
-        if op.name == "mul" and growth > 1 and all(value.size == 1 for value in factors):
+        if op.name == "mul" and growth > 1 and all(value.size == 1 for value in multipliers):
             return self._feeds_low_rank_products(op.outputs[0])
         return _is_low_rank(op, terms)
 
@@ -141,24 +141,15 @@ class Factors:
             return np.asarray(op.value, value.dtype).ravel()
         is_cast = op is not None and op.name == "convert_element_type"
         is_real = jax.dtypes.issubdtype(value.dtype, jnp.floating)
-        function = _FUNCTIONS.get(op.name) if op and is_real else None
+        computes = op is not None and (is_cast or (is_real and op.name in _FUNCTIONS))
         operands = []
-        for source in op.inputs if op and (is_cast or function) else self._copied.get(value, ()):
+        for source in op.inputs if op and computes else self._copied.get(value, ()):
             if (numbers := self._numbers(source, depth + 1)) is None:
                 return None
             operands.append(numbers)
-        if op is None or not (is_cast or function):
-            return np.unique(np.concatenate(operands)) if operands else None
-        with np.errstate(all="ignore"):
-            if function is None:
-                return operands[0].astype(value.dtype)
-            if any(map(np.iscomplexobj, operands)):
-                return None
-            cases = [np.unique(numbers.astype(float)) for numbers in operands]
-            if math.prod(map(len, cases)) > _MOST_CASES:
-                return None
-            exponent = [float(op.params["y"])] if op.name == "integer_pow" else []
-            return function(*np.meshgrid(*cases), *exponent).ravel().astype(value.dtype)
+        if op and computes:
+            return _computed(op, operands)
+        return np.unique(np.concatenate(operands)) if operands else None
 
     @cached_property
     def _readers(self) -> dict[Value, list[Op]]:
@@ -195,6 +186,21 @@ class Factors:
                     for outer, inner in zip(op.outputs, body.outputs, strict=True):
                         found[outer].append(inner)
         return {**found, **{value: [] for value in carries}}
+
+
+@np.errstate(all="ignore")
+def _computed(op: Op, operands: Sequence[np.ndarray]) -> np.ndarray | None:
+    """What a cast, or one of `_FUNCTIONS`, makes of each combination of its operands' numbers."""
+    dtype = op.outputs[0].dtype
+    if op.name == "convert_element_type":
+        return operands[0].astype(dtype)
+    if any(map(np.iscomplexobj, operands)):
+        return None
+    cases = [np.unique(numbers.astype(float)) for numbers in operands]
+    if math.prod(map(len, cases)) > _MOST_CASES:
+        return None
+    exponent = [float(op.params["y"])] if op.name == "integer_pow" else []
+    return _FUNCTIONS[op.name](*np.meshgrid(*cases), *exponent).ravel().astype(dtype)
 
 
 def _is_low_rank(op: Op, terms: Collection[int]) -> bool:

@@ -1,4 +1,7 @@
-"""Lengthening dimensions that their axes don't divide, without changing any result.
+"""Lengthens dimensions that their axes don't divide, without changing any result.
+
+To split 10 logits over 4 devices, they get a *gap* of 2 more entries. `exp` runs on all 12. Before
+the sum, the gap is set to zero, and before a maximum to minus infinity.
 
 An array's *padded form* has gaps in some dimensions. An op runs on padded forms where it treats the
 entries along a dimension independently. A gap may then hold anything, even a NaN, so it is masked
@@ -29,8 +32,6 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.sharding.edges import Blockwise, Splice
 from jaxpipe.sharding.rule import Factor, Rule, Shard, Split
 from jaxpipe.sharding.rules import rule_for
-
-_Mode = lax.GatherScatterMode
 
 _TAKE_ANY_VALUES = (
     *("conv_general_dilated", "dot_general", "select_and_scatter_add", "sort", "top_k"),
@@ -65,7 +66,7 @@ class Padding:
         if self.parts > 1:
             x, dim = x.reshape(*before, self.parts, x.shape[dim] // self.parts, *after), dim + 1
         if grows:
-            config = [(0, self.gap * (d == dim), 0) for d in range(x.ndim)]
+            config = [(0, self.gap if d == dim else 0, 0) for d in range(x.ndim)]
             x = lax.pad(x, np.zeros((), x.dtype), config)
         else:
             x = lax.slice_in_dim(x, 0, self.part, axis=dim)
@@ -199,7 +200,11 @@ class Padder:
                 is_fixed = label in (None, "group") or value.is_key
                 if label not in found:
                     continue
-                if is_fixed or _minds(op, label, found[label]) or length != found[label].length:
+                if (
+                    is_fixed
+                    or _goes_by_position(op, label, found[label])
+                    or length != found[label].length
+                ):
                     del found[label]
         return [tuple(map(found.get, labels)) for _, labels in arrays]
 
@@ -211,8 +216,8 @@ class Padder:
             if op.name != "gather":
                 inputs[i] = self.masked(inputs[i], reduced, rule.combine, op.tag)
         if _looks_up(op):
-            mode = op.params["mode"]
-            clamps = mode == _Mode.CLIP or (op.name == "gather" and mode != _Mode.FILL_OR_DROP)
+            mode, modes = op.params["mode"], lax.GatherScatterMode
+            clamps = mode == modes.CLIP or (op.name == "gather" and mode != modes.FILL_OR_DROP)
             for column, dim in enumerate(op.params["dimension_numbers"][2]):
                 if padding := inputs[0].gaps[dim]:
                     move = partial(padding.indices, column=column, clamps=clamps)
@@ -289,10 +294,9 @@ class Padder:
     def _control_flow(self, op: Iteration | Cond | Call) -> None:
         """A scan's stacks have no gap along their steps."""
         wanted, results = (list(map(self._possible_gaps, each)) for each in (op.inputs, op.outputs))
-        carries = (
-            range(op.consts, op.consts + op.carries) if isinstance(op, Iteration) else range(0)
-        )
+        carries = range(0)
         if isinstance(op, Iteration):
+            carries = range(op.consts, op.consts + op.carries)
             wanted[carries.stop :] = [(None, *x[1:]) for x in wanted[carries.stop :]]
             stacked = [(None, *x[1:]) for x in results[op.carries :]]
             results = [*op.parts(wanted).carries, *stacked]
@@ -329,10 +333,11 @@ class Padder:
         inner = self._inner(in_loop=True)
         shared, sliced = dict[Value, Value](), dict[Value, Value]()
         for i, (value, operand) in enumerate(loop.operands.items()):
-            operands, gaps = shared if i < loop.shared else sliced, self._possible_gaps(value)
+            is_shared, gaps = i < loop.shared, self._possible_gaps(value)
+            operands = shared if is_shared else sliced
             operands[value] = operand
-            if any(gaps) and (operands is shared or operand in self.made):
-                form = self.get(operand, gaps if operands is shared else (None, *gaps), loop.tag)
+            if any(gaps) and (is_shared or operand in self.made):
+                form = self.get(operand, gaps if is_shared else (None, *gaps), loop.tag)
                 inner.made[value] = Padded.new(value, gaps, form.is_zero)
                 operands[inner.made[value].value] = form.value
         for op in loop.body.ops:
@@ -359,7 +364,7 @@ def _last(gaps: Gaps, value: Value) -> Gaps:
     return gaps[len(gaps) - value.ndim :]
 
 
-def _minds(op: Op, factor: Factor, padding: Padding) -> bool:
+def _goes_by_position(op: Op, factor: Factor, padding: Padding) -> bool:
     """Whether `op` goes by positions along `factor` that `padding` would change."""
     if isinstance(op, Blockwise):
         return isinstance(factor, tuple) and factor[0] == "block"

@@ -1,9 +1,12 @@
-"""Ops that shift entries along a dimension by so little that only the parts' edges have to move.
+"""Describes and rewrites ops that shift entries along a split dimension, to exchange only halos.
 
-No sharding rule can split such a dimension, since a device needs entries of its neighbours. Here
-each of these ops is described, and rewritten as the ops of `sharding/edges.py`.
+With the sequence split over four devices, `x[:, 1:]` needs one token from each device's neighbour,
+and a convolution of width 3 one from either side. Those few entries are the *halo*. No sharding
+rule can say that, so the op would gather the whole sequence. Here such an op is described as an
+`Offset` or a `Window`, and rewritten as a `Splice`, which fetches the halos, and local ops.
 """
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +18,7 @@ from jax import lax
 
 from jaxpipe.ir.dtypes import has_zero
 from jaxpipe.ir.ops import Constant
-from jaxpipe.ir.program import Op, Tag, Value
+from jaxpipe.ir.program import Op, Value
 from jaxpipe.ir.reductions import identity_of
 from jaxpipe.ir.rewrite import Builder
 from jaxpipe.sharding.edges import Blocks, Blockwise, Run, Splice, with_length
@@ -25,7 +28,7 @@ _POOL_GRADIENT = "select_and_scatter_add"
 _CONV = "conv_general_dilated"
 
 
-class Place(NamedTuple):
+class ArrayDim(NamedTuple):
     """A dimension of an op's array. `array` counts through its operands and then its results."""
 
     array: int
@@ -33,7 +36,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
+class Offset:
     """A dimension of a slice, a pad, a concatenation or a split.
 
     Attributes:
@@ -49,13 +52,13 @@ class Cut:
     stride: int = 1
     is_regular: bool = False
 
-    def long(self, parts: int) -> list[Place]:
-        """The dimensions to split into `parts`, or none if more than edges would move.
+    def long(self, parts: int) -> list[ArrayDim]:
+        """The dimensions to split into `parts`, or none if more than a halo would move.
 
-        Those of the other arrays are edges themselves, such as the last token's, and stay whole.
+        The other arrays are no longer than a halo, such as the last token's, and stay whole.
         """
         longest, x = max(self.spans.values()), self.op.inputs[0]
-        reach = -(-longest // max(parts, 4))
+        reach = math.ceil(longest / max(parts, 4))  # The longest halo that is worth exchanging.
         if self.dim == x.ndim - 1 > 0 and x.is_inexact:
             # A wide piece of the features is one projection of several, and needs a split too.
             reach = min(reach, max(3, longest // 128))
@@ -69,7 +72,7 @@ class Cut:
             return []
         if needs_none or short > reach or min(lengths) < parts or (short and self.stride > 1):
             return []
-        return [Place(array, self.dim) for array in long]
+        return [ArrayDim(array, self.dim) for array in long]
 
     @property
     def _fills(self) -> bool:
@@ -88,28 +91,28 @@ class Window:
     op: Op
     number: int
     """The position of this dimension in the op's parameters."""
-    image: Place
-    follower: Place
+    image: ArrayDim
+    follower: ArrayDim
     step: int
     extent: int
     low: int
     dilation: int = 1
 
-    def long(self, parts: int) -> list[Place]:
-        """The dimensions to split into `parts`, or none if more than edges would move."""
+    def long(self, parts: int) -> list[ArrayDim]:
+        """The dimensions to split into `parts`, or none if more than a halo would move."""
         places = [self.image, self.follower]
         length, count = (_arrays(self.op)[array].shape[dim] for array, dim in places)
-        part = -(-length // parts) * self.dilation
+        part = math.ceil(length / parts) * self.dilation
         reach = max(self.extent - 1, abs(count * self.step - length * self.dilation))
         # All devices run one program, so each part must begin at the same point of a stride.
         if self.op.name == _POOL_GRADIENT:
-            places, misaligned = [*places, Place(2, self.image.dim)], part % self.step
+            places, misaligned = [*places, ArrayDim(2, self.image.dim)], part % self.step
         else:
-            misaligned = -(-count // parts) * self.step % self.dilation
+            misaligned = math.ceil(count / parts) * self.step % self.dilation
         return [] if reach > part or min(length, count) < parts or misaligned else places
 
 
-Shift = Cut | Window
+Shift = Offset | Window
 
 
 def _arrays(op: Op) -> Sequence[Value]:
@@ -119,7 +122,7 @@ def _arrays(op: Op) -> Sequence[Value]:
 def shifts_of(op: Op) -> list[Shift]:
     """The dimensions along which `op` shifts entries, by any amount."""
     if op.name in ("slice", "pad", "concatenate", "split"):
-        found: Iterator[Shift] = _cuts(op)
+        found: Iterator[Shift] = _offsets(op)
     elif op.name in (*_POOLS, _POOL_GRADIENT, _CONV):
         found = _convolved(op) if op.name == _CONV else _pooled(op)
     else:
@@ -127,43 +130,44 @@ def shifts_of(op: Op) -> list[Shift]:
     return list(found) if all(x.size and not x.is_key for x in _arrays(op)) else []
 
 
-def _cuts(op: Op) -> Iterator[Cut]:
+def _offsets(op: Op) -> Iterator[Offset]:
     x, y = op.inputs[0], op.outputs[0]
     if op.name == "slice":
         for dim, stride in enumerate(op.params["strides"] or (1,) * x.ndim):
             if x.shape[dim] != y.shape[dim]:
                 stride = stride if y.shape[dim] > 1 else 1
                 spans = {0: x.shape[dim], 1: y.shape[dim] * stride}
-                yield Cut(op, dim, spans, stride, spans[0] == spans[1])
+                yield Offset(op, dim, spans, stride, spans[0] == spans[1])
     elif op.name == "pad":
         for dim, (low, high, inner) in enumerate(op.params["padding_config"]):
             if low or high or inner:
                 spans = {0: x.shape[dim] * (inner + 1), 2: y.shape[dim]}
-                yield Cut(op, dim, spans, inner + 1, spans[0] == spans[2] and min(low, high) >= 0)
+                yield Offset(
+                    op, dim, spans, inner + 1, spans[0] == spans[2] and min(low, high) >= 0
+                )
     else:
         dim = int(op.params["axis" if op.name == "split" else "dimension"])
-        yield Cut(op, dim, {i: value.shape[dim] for i, value in enumerate(_arrays(op))})
+        yield Offset(op, dim, {i: value.shape[dim] for i, value in enumerate(_arrays(op))})
 
 
 def _pooled(op: Op) -> Iterator[Window]:
     params, ones = op.params, (1,) * op.inputs[0].ndim
     image, follower = (1, 0) if op.name == _POOL_GRADIENT else (0, 1)
     for dim, (low, high) in enumerate(params["padding"]):
-        extent = (params["window_dimensions"][dim] - 1) * params.get("window_dilation", ones)[
-            dim
-        ] + 1
+        spacing = params.get("window_dilation", ones)[dim]
+        extent = (params["window_dimensions"][dim] - 1) * spacing + 1
         step, dilation = params["window_strides"][dim], params.get("base_dilation", ones)[dim]
         if low or high or max(extent, step, dilation) > 1:
-            places = Place(image, dim), Place(follower, dim)
+            places = ArrayDim(image, dim), ArrayDim(follower, dim)
             yield Window(op, dim, *places, step, extent, low, dilation)
 
 
 def _convolved(op: Op) -> Iterator[Window]:
-    """The kernel and the result play like roles, and the longer one follows the image."""
+    """The kernel and the result play the same role, and the longer one follows the image."""
     params = op.params
     for number, (low, high) in enumerate(params["padding"]):
         specs = enumerate(params["dimension_numbers"])
-        image, kernel, result = (Place(array, spec[2 + number]) for array, spec in specs)
+        image, kernel, result = (ArrayDim(array, spec[2 + number]) for array, spec in specs)
         sides = [
             (op.outputs[0].shape[result.dim], params["window_strides"][number], result),
             (op.inputs[1].shape[kernel.dim], params["rhs_dilation"][number], kernel),
@@ -175,7 +179,7 @@ def _convolved(op: Op) -> Iterator[Window]:
 
 
 @dataclass(frozen=True)
-class Rewriter:
+class HaloRewriter:
     """Adds the ops that take the place of `op`, on arrays that may have a gap at each end.
 
     Attributes:
@@ -188,12 +192,14 @@ class Rewriter:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
 
-    def cut(self, cuts: Sequence[tuple[Cut, int]], position: int) -> Value:
-        """The result at `position`, given the count of parts for each cut. The last op makes it."""
+    def moved(self, offsets: Sequence[tuple[Offset, int]], position: int) -> Value:
+        """The result at `position`, given each offset's count of parts. The last op makes it."""
         op, like = self.op, self.outputs[position]
-        long = {cut.dim: {place.array for place in cut.long(parts)} for cut, parts in cuts}
+        long = {
+            offset.dim: {place.array for place in offset.long(parts)} for offset, parts in offsets
+        }
         if op.name == "slice":
-            return self._slice([cut for cut, _ in cuts], long)
+            return self._slice([offset for offset, _ in offsets], long)
         if op.name == "pad":
             return self._pad(long)
         [dim] = long
@@ -206,14 +212,14 @@ class Rewriter:
         short = [array not in long[dim] for array in arrays]
         return self._splice(self._fill("sum"), self.inputs, dim, like.shape[dim], runs, short)
 
-    def _slice(self, cuts: Sequence[Cut], long: dict[int, set[int]]) -> Value:
+    def _slice(self, offsets: Sequence[Offset], long: dict[int, set[int]]) -> Value:
         [x], [original], [like], params = self.inputs, self.op.outputs, self.outputs, self.op.params
         starts, limits = params["start_indices"], params["limit_indices"]
         for dim, stride in enumerate(params["strides"] or (1,) * x.ndim):
             if dim not in long and x.shape[dim] != like.shape[dim]:
                 x = self._call(lax.slice_in_dim, x, starts[dim], limits[dim], stride, dim)
-        for cut in cuts:
-            dim, stride = cut.dim, cut.stride
+        for offset in offsets:
+            dim, stride = offset.dim, offset.stride
             run = Run(0, starts[dim], 0, (original.shape[dim] - 1) * stride + 1)
             short = False, 1 not in long[dim]
             x = self._splice(self._fill("sum"), [x], dim, like.shape[dim] * stride, [run], short)
@@ -227,11 +233,11 @@ class Rewriter:
         first = [(0, each[2], each[2]) if dim in long else each for dim, each in enumerate(config)]
         if any(map(any, first)):
             pad = partial(lax.pad, padding_config=first)
-            [x] = self.builder.call(lambda *args: [pad(*args)], [x, fill], self._tag)
+            [x] = self.builder.call(lambda *args: [pad(*args)], [x, fill], self.op.tag)
         for dim in long:
             low, _, inner = config[dim]
-            length, room = (value.shape[dim] for value in (self.op.inputs[0], self.op.outputs[0]))
-            runs = _clipped(-low, room, 0, (length - 1) * (inner + 1) + 1)
+            length, total = (value.shape[dim] for value in (self.op.inputs[0], self.op.outputs[0]))
+            runs = _clipped(-low, total, 0, (length - 1) * (inner + 1) + 1)
             short = 0 not in long[dim], 2 not in long[dim]
             x = self._splice(fill, [x], dim, like.shape[dim], runs, short)
         return x
@@ -251,7 +257,11 @@ class Rewriter:
     def _blocks(
         self, inputs: list[Value], window: Window, parts: int
     ) -> tuple[tuple[int, int], Blocks]:
-        """Gives each part of the image all that its windows read. Returns a block's padding too."""
+        """Gives each part of the image all that its windows read. Returns a block's padding too.
+
+        For windows of 3 with a padding of 1, on 8 entries in 2 parts, the blocks are entries -1 to
+        4 and 3 to 8. They have the padding in them, so they need none.
+        """
         (array, dim), holes, low = window.follower, window.dilation, window.low
         count = (*inputs, *self.outputs)[array].shape[dim] // parts
         end = (count - 1) * window.step + window.extent - low
@@ -287,7 +297,7 @@ class Rewriter:
     def _overlapping(
         self,
         inputs: Sequence[Value],
-        place: Place,
+        place: ArrayDim,
         fill: Value,
         parts: int,
         first: int,
@@ -300,9 +310,9 @@ class Rewriter:
         From `stop` on they have the `fill`, as they do past the operand's end.
         """
         end = min(self.op.inputs[place.array].shape[place.dim], stop)
-        runs = [
-            run for i in range(parts) for run in _clipped(first + i * step, length, i * length, end)
-        ]
+        runs = []
+        for i in range(parts):
+            runs += _clipped(first + i * step, length, i * length, end)
         x = inputs[place.array]
         return self._splice(fill, [x], place.dim, parts * length, runs, (False, False))
 
@@ -317,20 +327,16 @@ class Rewriter:
     ) -> Value:
         result = with_length(arrays[0], dim, length)
         fields: Any = {"dim": dim, "runs": tuple(runs), "short": tuple(short)}
-        return self.builder.add(Splice((fill, *arrays), (result,), self._tag, **fields))[0]
+        return self.builder.add(Splice((fill, *arrays), (result,), self.op.tag, **fields))[0]
 
     def _fill(self, combine: str) -> Value:
         """A new scalar, which holds the identity of `combine`."""
         scalar = replace(self.inputs[0], shape=(), weak=False)
         number = np.asarray(identity_of(combine, scalar.dtype))
-        return self.builder.add(Constant((), (scalar,), self._tag, value=number))[0]
+        return self.builder.add(Constant((), (scalar,), self.op.tag, value=number))[0]
 
     def _call(self, fn: Any, x: Value, *rest: Any) -> Value:
-        return self.builder.call(lambda x: [fn(x, *rest)], [x], self._tag)[0]
-
-    @property
-    def _tag(self) -> Tag:
-        return self.op.tag
+        return self.builder.call(lambda x: [fn(x, *rest)], [x], self.op.tag)[0]
 
 
 def _clipped(start: int, length: int, place: int, end: int) -> list[Run]:

@@ -2,7 +2,7 @@
 
 A dimension such as a vocabulary of 50,257, or the 255 tokens of `logits[:, :-1]`, gets a gap at its
 end. A slice, a pad or a window along a split dimension becomes a `Splice`, for which devices will
-exchange only edges, and an `argmax` along one becomes two reductions.
+exchange only halos, and an `argmax` along one becomes two reductions.
 
 The pass needs loops with their backward ops, so that no custom derivative hides what an op does
 along a dimension. It leaves them in the same form, and the step's inputs and outputs keep their

@@ -1,4 +1,7 @@
-"""Padding for the user's axes: which dimensions of a step get a gap, and which ops exchange edges.
+"""Decides which dimensions of a step to pad for the user's axes, and which ops exchange halos.
+
+A vocabulary of 50,257 on `model=4` gets a gap of 3 entries in the head, the logits and the head's
+gradient. The optimizer works on the head as it is stored, without one.
 
 The pad pass applies this to the whole step. Before that, the cut applies it to a copy of a loop,
 only to time it.
@@ -20,7 +23,7 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.dimensions import Dimension, Dimensions, global_ops
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.padding import Gaps, Padded, Padder, Padding, first_extreme
-from jaxpipe.partitioner.shifts import Rewriter, Shift, Window
+from jaxpipe.partitioner.shifts import HaloRewriter, Shift, Window
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.sharding.rules import rule_for
 
@@ -54,24 +57,31 @@ def _uneven_microbatches(
 ) -> Iterator[tuple[Value, Dims]]:
     """The axes that split the batch's rows are wanted on a micro-batch's too."""
     target = compilation.target
-    for i, (value, layout) in enumerate(
-        zip(program.inputs, compilation.requested_inputs, strict=True)
-    ):
+    for i, layout in enumerate(compilation.requested_inputs):
+        value = program.inputs[i]
         if not (layout and value.ndim and value in batch):
             continue
         dim = compilation.batch.get(value, 0)
         axes = layout.dims[dim] or compilation.uneven_inputs.get(i, layout.dims)[dim]
-        at = dim and dim + 1  # Unless the rows come first, a dimension of blocks precedes them.
         for loop in program.find(Loop):
             rows = value.shape[dim] // loop.microbatches
             if rows % ways(axes, target.sizes) and any(worth_padding([axes], (rows,), target)):
-                made = descendants(program.ops, [value])
-                for inner, stack in zip(loop.sliced_inputs, loop.stacked_operands, strict=True):
-                    if stack in made and inner.shape[at : at + 1] == (rows,):
-                        yield inner, _only_on(at, axes, inner)
-                        if dim:  # The gap is made before the micro-batches move to the front.
-                            before = program.producers[stack].inputs[0]
-                            yield before, _only_on(at + 1, axes, before)
+                yield from _slices_of(program, loop, (value, dim), axes)
+
+
+def _slices_of(
+    program: Program, loop: Loop, rows: Dimension, axes: Axes
+) -> Iterator[tuple[Value, Dims]]:
+    """The micro-batches that `loop` takes of an input's `rows`, each with `axes` on its own."""
+    value, dim = rows
+    length, made = value.shape[dim] // loop.microbatches, descendants(program.ops, [value])
+    at = dim + 1 if dim else 0  # Unless the rows come first, a dimension of blocks precedes them.
+    for inner, stack in zip(loop.sliced_inputs, loop.stacked_operands, strict=True):
+        if stack in made and inner.shape[at : at + 1] == (length,):
+            yield inner, _only_on(at, axes, inner)
+            if dim:  # The gap is made before the micro-batches move to the front.
+                before = program.producers[stack].inputs[0]
+                yield before, _only_on(at + 1, axes, before)
 
 
 def _only_on(dim: int, axes: Axes, value: Value) -> Dims:
@@ -126,12 +136,15 @@ class _StepPadder(Padder):
 
     def gaps(self, value: Value) -> Gaps:
         if value not in self._gaps:
-            each = ((n, -n % self._dimensions.parts(value, d)) for d, n in enumerate(value.shape))
-            self._gaps[value] = tuple(Padding(n, 1, gap) if gap else None for n, gap in each)
+            gaps = []
+            for dim, length in enumerate(value.shape):
+                gap = -length % self._dimensions.parts(value, dim)
+                gaps.append(Padding(length, 1, gap) if gap else None)
+            self._gaps[value] = tuple(gaps)
         return self._gaps[value]
 
     def touches(self, op: Op) -> bool:
-        return bool(self._dimensions.edges(op)) or self._searches(op) or super().touches(op)
+        return bool(self._dimensions.halos(op)) or self._searches(op) or super().touches(op)
 
     def pads(self, op: Op) -> bool:
         """The optimizer runs on state as it is stored, so that only a gradient has to move.
@@ -150,7 +163,7 @@ class _StepPadder(Padder):
     def _needs_split(self, op: Op) -> bool:
         """Whether `op` is part of the model, and not of an update that any layout would suit."""
         is_heavy = isinstance(op, Loop) or op.has(Trait.PRODUCT | Trait.SCATTERS)
-        return is_heavy or op.name == "gather" or bool(self._dimensions.edges(op))
+        return is_heavy or op.name == "gather" or bool(self._dimensions.halos(op))
 
     def pinned(self, value: Value, form: Value, tag: Tag) -> Value:
         """Puts the axes where the user wants them, and keeps the stored layout from spreading."""
@@ -161,19 +174,19 @@ class _StepPadder(Padder):
         return self.builder.add(Constraint((form,), (form.fresh(),), tag, spec=spec))[0]
 
     def add_primitive(self, op: Op) -> None:
-        if edges := self._dimensions.edges(op):
-            self._add_shifted(op, edges)
+        if halos := self._dimensions.halos(op):
+            self._add_shifted(op, halos)
         elif self._searches(op):
             self._add_search(op)
         else:
             super().add_primitive(op)
 
-    def _add_shifted(self, op: Op, edges: Sequence[tuple[Shift, int]]) -> None:
+    def _add_shifted(self, op: Op, halos: Sequence[tuple[Shift, int]]) -> None:
         rule, arrays = rule_for(op), (*op.inputs, *op.outputs)
         assert rule is not None
         others = self.agreed(op, rule)
         gaps = list(map(list, others))
-        for shift, parts in edges:
+        for shift, parts in halos:
             for array, dim in shift.long(parts):
                 gaps[array][dim] = self.gaps(arrays[array])[dim]
 
@@ -182,16 +195,16 @@ class _StepPadder(Padder):
             # A `Splice` reads no gap, but a convolution sums over features and over its kernel.
             summed = [d for d, x in enumerate(labels) if others[i][d] and x not in rule.results[0]]
             if op.has(Trait.PRODUCT):
-                followers = [x.follower for x, _ in edges if isinstance(x, Window)]
+                followers = [x.follower for x, _ in halos if isinstance(x, Window)]
                 summed += [dim for array, dim in followers if array == i]
             form = self.get(op.inputs[i], tuple(gaps[i]), op.tag)
             inputs.append(self.masked(form, summed, "sum", op.tag).value)
         outputs = list(map(Padded.new, op.outputs, map(tuple, gaps[len(inputs) :])))
-        rewriter = Rewriter(self.builder, op, inputs, [form.value for form in outputs])
-        shifts: Any = edges
+        rewriter = HaloRewriter(self.builder, op, inputs, [form.value for form in outputs])
+        shifts: Any = halos  # An op's are all of one class.
+        has_windows = isinstance(halos[0][0], Window)
         for i, (value, form) in enumerate(zip(op.outputs, outputs, strict=True)):
-            is_cut = not isinstance(edges[0][0], Window)
-            result = rewriter.cut(shifts, i) if is_cut else rewriter.windows(shifts)
+            result = rewriter.windows(shifts) if has_windows else rewriter.moved(shifts, i)
             self.define(value, form._replace(value=result), op.tag)
 
     def _searches(self, op: Op) -> bool:

@@ -1,4 +1,4 @@
-"""Making casts, and then merging them and moving them to where they cost least."""
+"""Makes casts, and then merges them and moves them to where they cost least."""
 
 from collections.abc import Sequence
 from dataclasses import replace

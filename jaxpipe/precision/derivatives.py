@@ -1,4 +1,4 @@
-"""Custom derivatives in mixed precision.
+"""Runs the rules of custom derivatives in mixed precision.
 
 The user's rule is written for the original types, and may never be called. So it is traced on
 those types when JAX asks for it, and is then rewritten like any other function.
@@ -20,7 +20,7 @@ from jaxpipe.ir.ops import CustomDerivative
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import select
 from jaxpipe.precision.casts import place_casts, with_result_types
-from jaxpipe.precision.kinds import Kind
+from jaxpipe.precision.kinds import Precision
 from jaxpipe.precision.needs import UNREAD, Need
 
 Arrays = Sequence[Any]
@@ -41,10 +41,12 @@ class MixedDerivative(CustomDerivative):
     """
 
     original: Op
-    operands: Sequence[Kind]
-    results: Sequence[Kind]
+    operands: Sequence[Precision]
+    results: Sequence[Precision]
     needs: Sequence[Need]
-    rewrite: Callable[[Any, Sequence[Kind], Sequence[Need]], tuple[Program, Sequence[Kind]]]
+    rewrite: Callable[
+        [Any, Sequence[Precision], Sequence[Need]], tuple[Program, Sequence[Precision]]
+    ]
     low: Any
 
     def run(self, *args: Any) -> Arrays:

@@ -1,4 +1,8 @@
-"""What the ops that read a value need of it, found by one walk from the results to the inputs."""
+"""Finds what the ops that read a value need of it, by one walk from the results to the inputs.
+
+The product in `sin(position * frequency)` could run in 16 bits, for all that its operands say. But
+the sine depends on the last digits of its angle, so the product stays in float32.
+"""
 
 from __future__ import annotations
 
@@ -63,10 +67,10 @@ def step_needs(loop: Iteration, results: Sequence[Need], policy: Policy) -> list
     A carry that feeds no product in the loop is an accumulator, and so the sum of its terms.
     """
     _, carries, _ = loop.parts(_loop_input_needs(loop, [Need()] * len(results), policy))
-    return [
-        replace(merge([inside, after]), wide=not inside.product)
-        for inside, after in zip(carries, results, strict=False)
-    ] + list(results[len(carries) :])
+    needs = list(results)
+    for i, inside in enumerate(carries):
+        needs[i] = replace(merge([inside, results[i]]), wide=not inside.product)
+    return needs
 
 
 def _statistics(program: Program, policy: Policy) -> set[Value]:

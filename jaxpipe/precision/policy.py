@@ -1,4 +1,4 @@
-"""Which primitives run in the low type, which in float32, and which follow their operands.
+"""Lists the primitives that run in the low type, in float32, or as their operands do.
 
 A primitive that no list names keeps the types it was traced with. That covers bit tricks, random
 numbers, linear algebra, callbacks, `shard_map` and a user's own primitives.

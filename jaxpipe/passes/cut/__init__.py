@@ -6,7 +6,7 @@ embedding and the head aside, for all ranks to share. A scan over layers that li
 is then cut into shorter ones, by `layers`, and `tags` marks each op.
 
 A plain step's loop has its backward ops already. The cut is chosen on its `forward` pass, the
-`backward` ops follow with the help of `twins`, and the gradients' `tails` are lifted out.
+`backward` ops follow with the help of `recomputed`, and the gradients' `tails` are lifted out.
 
 It leaves each loop with its `placement`, and a `Result` op for each output. Ops that read only
 weights may have no chunk: they will run once, outside the loop. The other ops that `graph` left out
@@ -36,14 +36,14 @@ from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import unroll_outer_scans
 from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.cut.prices import DryRun, Prices, numbered
-from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
-from jaxpipe.passes.cut.tails import lift_tail
-from jaxpipe.passes.cut.twins import (
-    find_twins,
+from jaxpipe.passes.cut.recomputed import (
+    find_originals,
     with_barriers_joined,
     with_plain_routes,
     with_shared_weights,
 )
+from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
+from jaxpipe.passes.cut.tails import lift_tail
 
 _MOST_CHUNKS_FOLLOWED = 16
 """An evaluation loop tries placements with up to this many chunks on a rank."""
@@ -229,8 +229,8 @@ def _with_chunks(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Progr
     body = prune(tag_nodes(body, steps, choice.placement, movable(body.ops, shared, loss.active)))
     if not is_plain:
         return body
-    twins = find_twins(body, shared)
-    return tag_backward_ops(body, shared, twins, loss.weights, len(choice.placement))
+    originals = find_originals(body, shared)
+    return tag_backward_ops(body, shared, originals, loss.weights, len(choice.placement))
 
 
 def _cut(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
@@ -240,9 +240,9 @@ def _cut(loop: Loop, loss: _Loss, graph: Graph, choice: Choice) -> Sequence[Op]:
     if isinstance(loop, TracedLoop):
         return [loop.with_bodies(tag_the_rest(loop, loss.trained))]
 
-    twins = find_twins(body, loop.shared_inputs)
+    originals = find_originals(body, loop.shared_inputs)
     cut, rest = lift_tail(loop)
-    body = with_plain_routes(tag_the_rest(cut, loss.trained), twins)
+    body = with_plain_routes(tag_the_rest(cut, loss.trained), originals)
 
     builder, first = Builder(), cut.first_gradient
     sums = builder.add(cut.with_bodies(with_barriers_joined(prune(body))))[first:]

@@ -1,7 +1,13 @@
-"""Giving chunks to the ops of a plain step's loop that the cut didn't see: all but the loss's.
+"""Gives a chunk to each op of a plain step's loop that the cut didn't see: all but the loss's.
 
-A backward op goes to the chunk that has its residuals and its weights. Cotangents flow only to
-earlier chunks, and any choice that respects that is right, so a poor one costs only time.
+Say the cut has put `h = x @ w1` in chunk 0, and `y = h @ w2` in chunk 1. Then `dw2 = h.T @ dy`
+reads `h`, which both chunks have, and updates `w2`, which only chunk 1 has. So it goes to chunk 1,
+and so does `dh = dy @ w2.T`. But `dw1 = x.T @ dh` updates `w1`, so it goes to chunk 0, and `dh` is
+sent there.
+
+In general, a backward op goes to the last chunk that has its residuals and its weights. Cotangents
+flow only to earlier chunks, and any choice that respects that is right, so a poor one costs only
+time.
 """
 
 from collections import defaultdict
@@ -22,16 +28,17 @@ Chunks = frozenset[int]
 def tag_backward_ops(
     body: Program,
     shared: Sequence[Value],
-    twins: Mapping[Value, Value],
+    originals: Mapping[Value, Value],
     weights: Sequence[Sequence[Value]],
     chunks: int,
 ) -> Program:
-    """`body`, whose nodes have their chunks, with one for each other op that doesn't float.
+    """`body`, in which the loss's ops have their chunks, with one for each other op that needs it.
 
-    As in any loop, an op floats if it reads only weights and the batch. So does a barrier. The
-    last outputs of `body` are gradients, and `weights` has the inputs that each of them updates.
+    An op that reads only weights and the batch gets none here: it *floats*, to be copied into the
+    chunks that read it. So does a barrier. The last outputs of `body` are gradients, and `weights`
+    has the inputs that each of them updates.
     """
-    tagger = _Tagger(body, shared, twins, weights, chunks - 1)
+    tagger = _Tagger(body, shared, originals, weights, chunks - 1)
     loose = [op for op in body.ops if not tagger.add(op)]
     # The other ops go to their readers, as the transpose of a chunk's last reshape should.
     for op in reversed(loose):
@@ -39,15 +46,16 @@ def tag_backward_ops(
         if readers and not any(reader in tagger.tail for reader in readers):
             tagger.chunks[op] = max(tagger.chunks[reader] for reader in readers)
     # A chunk offloads its own input. Handed off, the copy would wait on the device.
-    for op in (op for op in body.ops if is_offload(op) and op.tag.role is Role.FORWARD):
-        if op.tag.chunk is None and op in tagger.chunks and (readers := tagger.readers(op)):
+    for op in filter(is_offload, body.ops):
+        is_untagged = op.tag.role is Role.FORWARD and op.tag.chunk is None
+        if is_untagged and op in tagger.chunks and (readers := tagger.readers(op)):
             first = min(tagger.chunks[reader] for reader in readers)
             tagger.chunks[op] = max(tagger.chunks[op], first)
     return body.with_ops([op.tagged(chunk=tagger.chunks.get(op)) for op in body.ops])
 
 
 class _Tagger:
-    """Takes the ops in order.
+    """Gives the ops their chunks, in the order in which they run.
 
     Attributes:
       chunks: The chunk of each op that has one so far.
@@ -58,11 +66,11 @@ class _Tagger:
         self,
         body: Program,
         shared: Sequence[Value],
-        twins: Mapping[Value, Value],
+        originals: Mapping[Value, Value],
         weights: Sequence[Sequence[Value]],
         last: int,
     ) -> None:
-        self._body, self._twins, self._last = body, twins, last
+        self._body, self._originals, self._last = body, originals, last
         self._same = invariant(body.ops, shared)
         gradients = body.outputs[len(body.outputs) - len(weights) :]
         self.chunks = {op: op.tag.chunk for op in body.ops if op.tag.chunk is not None}
@@ -73,7 +81,7 @@ class _Tagger:
         self._floors = self._least_chunks()
         self._floating = set(body.inputs)
         self._limits: dict[Value, int] = {}  # The last chunk whose backward job can read a value.
-        self._latest = 0  # The chunk of the latest node, or of the latest repetition of one.
+        self._latest = 0  # The chunk of the loss's latest op, or of the latest recomputed one.
 
     def add(self, op: Op) -> bool:
         """Gives `op` a chunk unless it floats, and returns whether that chunk is final."""
@@ -81,7 +89,7 @@ class _Tagger:
             self._pass_on(op)
         elif op.tag.role is not Role.BACKWARD:
             self._add_forward(op)
-        elif op not in self.chunks and (chunk := self._twins_chunk(op)) is not None:
+        elif op not in self.chunks and (chunk := self._chunk_of_original(op)) is not None:
             self._latest = self.chunks[op] = chunk
         else:
             return self._add_backward(op)
@@ -89,10 +97,11 @@ class _Tagger:
 
     def readers(self, op: Op) -> list[Op]:
         """The ops with a chunk that read the results of `op`, also through floating ones."""
-        direct = (reader for value in op.outputs for reader in self._body.consumers[value])
-        return [
-            x for each in direct for x in ([each] if each in self.chunks else self.readers(each))
-        ]
+        found = []
+        for value in op.outputs:
+            for reader in self._body.consumers[value]:
+                found += [reader] if reader in self.chunks else self.readers(reader)
+        return found
 
     def _where_read(self) -> dict[Value, Chunks]:
         """The chunks in which the forward pass has each activation, and each form of a weight."""
@@ -105,9 +114,9 @@ class _Tagger:
             elif op.tag.role is not Role.BACKWARD:
                 for value in filter(weights.__contains__, op.inputs):
                     found[value] = found[value].union(*map(found.__getitem__, op.outputs))
-        # Each layer may compute the same table, which then has one twin for all.
-        for value, twin in self._twins.items():
-            found[twin] |= found.pop(value, Chunks())
+        # Each layer may compute the same table, which then has one original for all.
+        for value, original in self._originals.items():
+            found[original] |= found.pop(value, Chunks())
         made = {value for op in self.chunks for value in op.outputs}
         return {v: chunks for v, chunks in found.items() if chunks and (v in made or v in weights)}
 
@@ -151,22 +160,23 @@ class _Tagger:
             self._present.update((value, places) for value in op.outputs if not self._where(value))
 
     def _add_forward(self, op: Op) -> None:
-        """A forward op that isn't a node makes a residual, for the node before it."""
+        """A forward op that the cut didn't see makes a residual, for the loss's op before it."""
         if op in self.chunks:
             self._latest = self.chunks[op]
             return
         places = self._places(op.inputs)
-        options = [self._latest] if not places or self._latest in places else []
-        sources = filter(None, map(self._body.producers.get, op.inputs))
-        self.chunks[op] = max((*options, *(self.chunks.get(x, 0) for x in sources)), default=0)
-        self._present.update(dict.fromkeys(op.outputs, Chunks([self.chunks[op]])))
+        chunk = self._latest if not places or self._latest in places else 0
+        for source in filter(None, map(self._body.producers.get, op.inputs)):
+            chunk = max(chunk, self.chunks.get(source, 0))
+        self.chunks[op] = chunk
+        self._present.update(dict.fromkeys(op.outputs, Chunks([chunk])))
 
-    def _twins_chunk(self, op: Op) -> int | None:
+    def _chunk_of_original(self, op: Op) -> int | None:
         """The chunk of the forward op that `op` repeats, if it repeats one."""
-        if not all(value in self._twins for value in op.outputs):
+        if not all(value in self._originals for value in op.outputs):
             return None
-        twin = self._body.producers.get(self._twins[op.outputs[0]])
-        return self.chunks.get(twin) if twin else None
+        original = self._body.producers.get(self._originals[op.outputs[0]])
+        return self.chunks.get(original) if original else None
 
     def _add_backward(self, op: Op) -> bool:
         """Gives `op` the last chunk that suits it, and returns whether anything holds it there."""
@@ -181,7 +191,7 @@ class _Tagger:
         limit = self._limit(op)
         allowed = () if op in self.tail else (chunk for chunk in places if chunk <= limit)
         chunk = self.chunks[op] = max(allowed, default=limit)
-        self._limits.update((value, chunk) for value in op.outputs if value not in self._twins)
+        self._limits.update((value, chunk) for value in op.outputs if value not in self._originals)
         if op.tag.rematerialized:
             self._present.update(dict.fromkeys(op.outputs, Chunks([chunk])))
         # A sum of cotangents, or a narrower one, is less to hand off.
@@ -189,7 +199,7 @@ class _Tagger:
         return bool(places) or op in self.tail or narrows or op.has(Trait.ADDS)
 
     def _where(self, value: Value) -> Chunks:
-        return self._present.get(self._twins.get(value, value), Chunks())
+        return self._present.get(self._originals.get(value, value), Chunks())
 
     def _places(self, values: Sequence[Value]) -> Chunks:
         """The chunks that have all of `values`, or else the largest of them."""
@@ -201,10 +211,16 @@ class _Tagger:
 
 
 def _common(sets: Iterable[Chunks]) -> Chunks:
-    """The intersection of `sets`, leaving out each one that would make it empty."""
+    """The chunks that are in all `sets`. Where two sets have none in common, the earlier wins.
+
+    For {1, 2}, {0} and {2, 3} that is {2}. An empty set says nothing, and is skipped.
+    """
     found = Chunks()
     for chunks in sets:
-        found = (found & chunks) or found or chunks
+        if not found:
+            found = chunks
+        elif not found.isdisjoint(chunks):
+            found &= chunks
     return found
 
 

@@ -1,4 +1,10 @@
-"""The values of a traced backward pass that repeat forward ones, as under `jax.checkpoint`."""
+"""Matches the values that a traced backward pass recomputes with their forward originals.
+
+Under `jax.checkpoint`, the backward pass has its own `h = tanh(x @ w)`, which reads `x` through a
+barrier. What leaves the barrier is the original `x`. So the second `x @ w` is the same op on the
+same operands as the first, and then so is the `tanh`. Knowing that, the cut can put each recomputed
+op in its original's chunk, and can fall inside a checkpoint.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -12,28 +18,30 @@ from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, rewrite
 
 
-def find_twins(body: Program, shared: Sequence[Value]) -> dict[Value, Value]:
+def find_originals(body: Program, shared: Sequence[Value]) -> dict[Value, Value]:
     """For each backward value that is known to equal a forward value or an input, that one."""
-    twins: dict[Value, Value] = {}
+    originals: dict[Value, Value] = {}
     early = set(body.inputs)
     same = invariant(body.ops, shared)
     forward: dict[Hashable, list[Op]] = defaultdict(list)
     for op in body.ops:
         is_forward = op.tag.role is not Role.BACKWARD
-        early.update(op.outputs if is_forward else ())
+        if is_forward:
+            early.update(op.outputs)
         if isinstance(op, Barrier) and not is_forward:
-            pairs = zip(op.outputs, (twins.get(value, value) for value in op.inputs), strict=True)
-            twins.update(pair for pair in pairs if pair[1] in early)
+            for old, new in zip(op.inputs, op.outputs, strict=True):
+                if (original := originals.get(old, old)) in early:
+                    originals[new] = original
         elif op.outputs and (is_forward or op.tag.rematerialized or op.outputs[0] in same):
             op = _only_carries(op) if isinstance(op, Scan) and op.carries else op
-            like = forward[op.name, tuple(twins.get(value, value) for value in op.inputs)]
+            equal = forward[op.name, tuple(originals.get(value, value) for value in op.inputs)]
             # Forward ops can be equal too, as constants are. The first one stands for all.
-            first = next((x for x in like if signature(x) == signature(op)), None)
+            first = next((x for x in equal if signature(x) == signature(op)), None)
             if first is not None:
-                twins.update(zip(op.outputs, first.outputs, strict=True))
+                originals.update(zip(op.outputs, first.outputs, strict=True))
             elif is_forward:
-                like.append(op)
-    return twins
+                equal.append(op)
+    return originals
 
 
 def _only_carries(scan: Scan) -> Op:
@@ -50,7 +58,7 @@ def with_shared_weights(
     backward scan shows which forward one it mirrors.
     """
     body = without_barriers_on_weights(body, shared)
-    twins, can_move = find_twins(body, shared), movable(body.ops, shared, active)
+    originals, can_move = find_originals(body, shared), movable(body.ops, shared, active)
     stacks = {value for scan in body.find(Scan) for value in stacked_results(scan)}
     forward = {v for op in body.ops if op.tag.role is not Role.BACKWARD for v in op.outputs}
     constants = invariant(body.ops, ())
@@ -67,15 +75,15 @@ def with_shared_weights(
             ]
         if op.is_expensive or constants.issuperset(op.inputs):
             return None
-        found = [twins.get(value) for value in op.outputs]
+        found = [originals.get(value) for value in op.outputs]
         if not early.issuperset(op.inputs) or not can_move.issuperset(found):
             return None
-        return [twins[value] for value in op.outputs]
+        return [originals[value] for value in op.outputs]
 
     return prune(rewrite(body, rule), marks=True)
 
 
-def with_plain_routes(body: Program, twins: Mapping[Value, Value]) -> Program:
+def with_plain_routes(body: Program, originals: Mapping[Value, Value]) -> Program:
     """`body`, in which forward jobs send only to later chunks, and backward ones to earlier ones.
 
     A cut inside a checkpoint makes it two, of which the second starts from the first's hand-off and
@@ -88,11 +96,12 @@ def with_plain_routes(body: Program, twins: Mapping[Value, Value]) -> Program:
         if op is None or op.tag.chunk is None or reader.chunk is None:
             return value
         if op.tag.role is Role.BACKWARD:
-            return source(twins[value], reader) if op.tag.chunk < reader.chunk else value
-        if op.tag.chunk > reader.chunk and value not in relayed:
-            tag = replace(op.tag, role=Role.BACKWARD)
-            [relayed[value]] = builder.add(Barrier.on([value], tag))
-        return relayed[value] if op.tag.chunk > reader.chunk else value
+            return source(originals[value], reader) if op.tag.chunk < reader.chunk else value
+        if op.tag.chunk <= reader.chunk:
+            return value
+        if value not in relayed:
+            [relayed[value]] = builder.add(Barrier.on([value], replace(op.tag, role=Role.BACKWARD)))
+        return relayed[value]
 
     for op in body.ops:
         builder.add(op.rewired([source(value, op.tag) for value in op.inputs], op.outputs, op.tag))

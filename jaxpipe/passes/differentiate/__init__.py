@@ -1,7 +1,9 @@
 """The differentiate pass: gives each chunk its backward ops.
 
-Each chunk is differentiated by itself, on global shapes, the last one first. So every op has its
-chunk by construction, and nothing is ever differentiated through a collective or a guard.
+For `loss = g(f(x, w0), w1)` in two chunks, `jax.vjp` of `g` gives the gradient of `w1`, and the
+cotangent of its input. That cotangent then drives `jax.vjp` of `f`. Each chunk is differentiated by
+itself in this way, on global shapes, the last one first. So every op has its chunk by construction,
+and nothing is ever differentiated through a collective or a guard.
 
 It needs cut loops. Their ops without a chunk, such as casts of weights, are the *prologue*, which
 goes before the loop. The pass leaves `Loop`s whose last results are the gradients of the prologue's
@@ -117,9 +119,7 @@ class _Body:
                 continue
             late = past_mark and results.isdisjoint(op.outputs)
             builder, role = (backward, Role.BACKWARD) if late else (first_job, first)
-            placed = replace(op.tag, role=role, chunk=tag.chunk)
-            copies = builder.copy(op, [env[value] for value in op.inputs], placed)
-            env.update(zip(op.outputs, copies, strict=True))
+            builder.replay(op, env, replace(op.tag, role=role, chunk=tag.chunk))
 
         for old, new in zip(chunk.outputs, both.outputs[:count], strict=True):
             producer = chunk.producers[old]
@@ -187,10 +187,8 @@ def _with_gradients(loop: TracedLoop, body: _Body, shared: Mapping[Value, Value]
     count = len(loop.body.outputs)
     own = dict(zip(loop.trained_inputs, loop.reductions[count:], strict=True))
     # What the prologue makes of a weight has a linear gradient, which is summed as the loss is.
-    reductions = (
-        *loop.reductions[:count],
-        *(own.get(v, loop.reductions[0]) for v, _ in body.gradients),
-    )
+    of_gradients = (own.get(value, loop.reductions[0]) for value, _ in body.gradients)
+    reductions = (*loop.reductions[:count], *of_gradients)
     each = zip(reductions, outputs, strict=True)
     return loop.specialized(
         Loop,

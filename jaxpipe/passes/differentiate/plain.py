@@ -1,4 +1,9 @@
-"""What is left to do for a plain step's loop, whose chunks have their backward ops already."""
+"""Finishes a plain step's loop, whose chunks have their backward ops already, and applies `remat`.
+
+JAX's backward ops for `tanh(x @ w)` read the forward pass's `tanh`. With `remat=True`, the backward
+job gets its own copies of the matmul and the `tanh`, so that only `x` is stashed. With a policy
+that saves matmuls, it gets a copy of the `tanh` alone.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -35,8 +40,7 @@ def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence
         elif op.name == "name":
             shared[op.outputs[0]] = shared[op.inputs[0]]
         else:
-            copies = outer.copy(op, [shared[value] for value in op.inputs])
-            shared.update(zip(op.outputs, copies, strict=True))
+            outer.replay(op, shared)
 
     chunks = range(len(loop.placement))
     for chunk in chunks:
@@ -79,9 +83,7 @@ def _recomputing(
     builder, tag = Builder(), replace(backward[0].tag, scope="", rematerialized=False)
     new = dict(zip(read, builder.add(Barrier.on(read, tag)), strict=True))
     for op in again:
-        inputs = [new.get(value, value) for value in op.inputs]
-        copies = builder.copy(op, inputs, replace(op.tag, role=Role.BACKWARD, rematerialized=True))
-        new.update(zip(op.outputs, copies, strict=True))
+        builder.replay(op, new, replace(op.tag, role=Role.BACKWARD, rematerialized=True))
     return forward, [*builder.ops, *(substitute(op, new) for op in backward)]
 
 
@@ -105,7 +107,8 @@ def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
                 again.append(fetch.rewired(fetch.inputs, each.inputs, op.tag))
         else:
             first.append(op)
-            again += [] if isinstance(op, Result) or verdict else [op]
+            if not (verdict or isinstance(op, Result)):
+                again.append(op)
     return first, again
 
 

@@ -1,4 +1,4 @@
-"""What the `remat` option of `parallelize` says of a chunk's ops."""
+"""Asks the `remat` option of `parallelize` what to save of a chunk's ops."""
 
 from collections.abc import Iterable
 from typing import Any

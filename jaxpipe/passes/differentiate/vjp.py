@@ -1,4 +1,4 @@
-"""Taking `jax.vjp` of a program, as a program.
+"""Takes `jax.vjp` of a program, as a program.
 
 Here `varied` are the inputs to differentiate by, and `driven` the outputs that get a cotangent.
 """
@@ -104,18 +104,13 @@ class VjpCache:
 def _provenance(program: Program) -> Hashable:
     """Each op's name scope, line and checkpoints, which the traced ops inherit."""
     numbers: dict[Checkpoint, int] = {}
-
-    def describe(call: Checkpoint) -> Hashable:
-        return numbers.setdefault(call, len(numbers)), call.policy, call.prevent_cse
-
-    return tuple(
-        (
-            op.tag.scope,
-            op.tag.source and op.tag.source.traceback,
-            *map(describe, op.tag.checkpoints),
-        )
-        for op in program.walk()
-    )
+    found = []
+    for op in program.walk():
+        tag, calls = op.tag, []
+        for call in tag.checkpoints:
+            calls.append((numbers.setdefault(call, len(numbers)), call.policy, call.prevent_cse))
+        found.append((tag.scope, tag.source and tag.source.traceback, *calls))
+    return tuple(found)
 
 
 def without_repeated_effects(program: Program, rematerialized: bool = False) -> Program:

@@ -20,7 +20,7 @@ from jaxpipe.ir.rewrite import Builder, prune, renamed, substitute
 from jaxpipe.partitioner.propagate import Requests, propagate
 from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.regroup.columns import Columns, find_columns, fused_values
+from jaxpipe.passes.regroup.columns import FusedColumns, find_columns, fused_values
 
 
 def run(compilation: Compilation) -> Compilation:
@@ -37,7 +37,7 @@ def run(compilation: Compilation) -> Compilation:
     return compilation.with_program(_regrouped(program, found)) if found else compilation
 
 
-def _regrouped(program: Program, found: Sequence[Columns]) -> Program:
+def _regrouped(program: Program, found: Sequence[FusedColumns]) -> Program:
     """`program`, whose own ops read a value in the new order only if they are among its users."""
     ends = {op: (each, dim) for each in found for op, dim in each.ends.items()}
     builder, bodies = Builder(), dict[Program, Program]()
@@ -49,7 +49,8 @@ def _regrouped(program: Program, found: Sequence[Columns]) -> Program:
             columns, dim = ends[original]
             first = len(builder.ops)
             made = builder.call(partial(columns.order.run_end, original, dim), op.inputs, op.tag)
-            _rename(builder, first, dict(zip(made, op.outputs, strict=True)))
+            names = dict(zip(made, op.outputs, strict=True))  # Other ops read the old values.
+            builder.ops[first:] = [renamed(each, names) for each in builder.ops[first:]]
         else:
             new = tuple(map(inside, op.bodies))
             builder.add(op if new == op.bodies else op.with_bodies(*new))
@@ -65,11 +66,12 @@ def _regrouped(program: Program, found: Sequence[Columns]) -> Program:
     for op in program.ops:
         new = {value: restored[value] for value in op.inputs if value in restored}
         for i, columns in enumerate(found):
-            for value in op.inputs if op in columns.users else ():
+            if op not in columns.users:
+                continue
+            for value in op.inputs:
                 if value in columns.weights and (value, i) not in reordered:
-                    reordered[value, i] = _reorder(
-                        builder, new.get(value, value), value, columns, op
-                    )
+                    weight = new.get(value, value)
+                    reordered[value, i] = _reorder(builder, weight, value, columns, op)
                 if value in columns.dims:
                     new[value] = reordered.get((value, i), value)
         add(builder, substitute(op, new), op)
@@ -80,14 +82,11 @@ def _regrouped(program: Program, found: Sequence[Columns]) -> Program:
     return prune(builder.program(program.inputs, [restored.get(x, x) for x in program.outputs]))
 
 
-def _reorder(builder: Builder, weight: Value, like: Value, columns: Columns, reader: Op) -> Value:
+def _reorder(
+    builder: Builder, weight: Value, like: Value, columns: FusedColumns, reader: Op
+) -> Value:
     """`weight` in the new order. No rule takes its axes there, so they are pinned."""
     dim, free = columns.dims[like], PartitionSpec.UNCONSTRAINED
     made = builder.call(partial(columns.order.apply, dim), [weight], reader.tag)
     spec = PartitionSpec(*(columns.axes if d == dim else free for d in range(weight.ndim)))
     return builder.add(Constraint(tuple(made), (weight.fresh(),), reader.tag, spec=spec))[0]
-
-
-def _rename(builder: Builder, first: int, names: dict[Value, Value]) -> None:
-    """Has the builder's ops from `first` on make the values that others already read."""
-    builder.ops[first:] = [renamed(op, names) for op in builder.ops[first:]]

@@ -1,4 +1,10 @@
-"""Finding the values that have a fused weight's columns, and must all be reordered alike."""
+"""Finds the values that have a fused weight's columns, and must all be reordered alike.
+
+In `q, k, v = jnp.split(x @ w + b, 3, -1)`, the columns run from `w` and `b` through the product and
+the sum, and *end* at the split. In the backward pass they start at a concatenation, and run to the
+gradients of `w` and `b`. They can be reordered if no op on the way depends on their order, as a
+`cumsum` along them would.
+"""
 
 import itertools
 from collections import defaultdict
@@ -24,7 +30,7 @@ _REDUCING = "dot_general", "reduce_sum"
 
 
 @dataclass
-class Columns:
+class FusedColumns:
     """A dimension that runs from some weights, through the model, to their gradients.
 
     Attributes:
@@ -88,14 +94,14 @@ def _is_cut(body: Program, value: Value, dim: int) -> bool:
     return False
 
 
-def find_columns(program: Program, fused: Fused, inferred: Inferred) -> list[Columns]:
+def find_columns(program: Program, fused: Fused, inferred: Inferred) -> list[FusedColumns]:
     """The columns that are split, and that can be reordered without touching activations."""
-    search, found, seen = _Search(program), [], set[Value]()
+    walker, found, seen = _Walker(program), [], set[Value]()
 
     def follow(order: Order, axes: Axes, value: Value, dim: int) -> None:
         if value not in seen:
-            columns = Columns(order, axes)
-            if search.fill(columns, value, dim) and seen.isdisjoint(columns.dims):
+            columns = FusedColumns(order, axes)
+            if walker.fill(columns, value, dim) and seen.isdisjoint(columns.dims):
                 found.append(columns)
             seen.update(columns.dims)
 
@@ -105,15 +111,16 @@ def find_columns(program: Program, fused: Fused, inferred: Inferred) -> list[Col
         if parts > 1 and are_whole(axes) and not any(length % parts for length in pieces):
             follow(Order(pieces, parts), whole_axes(axes), value, dim)
     # Only the weight connects a cotangent with its product, and the first layer's never meets it.
+    producers = [pair for body in _programs(program) for pair in body.producers.items()]
     for order, axes in dict.fromkeys((columns.order, columns.axes) for columns in found):
-        for value, op in (pair for body in _programs(program) for pair in body.producers.items()):
+        for value, op in producers:
             for dim in range(value.ndim):
                 if value.shape[dim] == sum(order.pieces) and _is_end(order, op, value, dim):
                     follow(order, axes, value, dim)
     return found
 
 
-class _Search:
+class _Walker:
     """Follows a dimension along the relations that propagation uses."""
 
     def __init__(self, program: Program) -> None:
@@ -126,23 +133,26 @@ class _Search:
                 self.neighbours[value].append(op)
         self.relations = relations_by_value(program)
 
-    def fill(self, columns: Columns, first: Value, dim: int) -> bool:
+    def fill(self, columns: FusedColumns, first: Value, dim: int) -> bool:
         """Fills in `columns`, starting from a dimension of `first`, and says whether that works."""
         due, length = [(first, dim)], first.shape[dim]
         while due:
             value, dim = due.pop()
-            is_new = value not in columns.dims
-            if columns.dims.setdefault(value, dim) != dim or value.shape[dim] != length:
+            if value.shape[dim] != length or columns.dims.get(value, dim) != dim:
+                columns.dims.setdefault(value, dim)  # So that no later walk starts from it.
                 return False
-            for relation in self._onward(columns, value) if is_new else ():
+            if value in columns.dims:
+                continue
+            columns.dims[value] = dim
+            for relation in self._onward(columns, value):
                 if relation.op is None or not _ignores_order(relation.op):
                     return False
                 columns.users.add(relation.op)
-                due += _same_factor(relation, value, dim)
-        has_edges = bool(columns.weights or columns.gradients)
-        return has_edges and all(self._agrees(columns, x) for x in columns.dims)
+                due += _paired(relation, value, dim)
+        is_stored = bool(columns.weights or columns.gradients)
+        return is_stored and all(self._agrees(columns, x) for x in columns.dims)
 
-    def _onward(self, columns: Columns, value: Value) -> list[Relation]:
+    def _onward(self, columns: FusedColumns, value: Value) -> list[Relation]:
         """The relations to follow from `value`. The optimizer's ops keep to the old order."""
         ops, maker = self.neighbours[value], self.program.producers.get(value)
         if value in self.program.consumers and value not in self.computed:
@@ -160,13 +170,13 @@ class _Search:
     def _makes_gradient(self, op: Op, result: Value, dim: int) -> bool:
         """Whether `op` sums over rows, and has the dimension from activations, not a weight."""
         relations = (x for x in self.relations[result] if x.op is op and op.name in _REDUCING)
-        found = {value for x in relations for value, _ in _same_factor(x, result, dim)}
+        found = {value for x in relations for value, _ in _paired(x, result, dim)}
         return bool(found) and self.computed.issuperset(found)
 
-    def _agrees(self, columns: Columns, value: Value) -> bool:
+    def _agrees(self, columns: FusedColumns, value: Value) -> bool:
         """Whether each user of `value` pairs its dimension only with others in the new order."""
-        is_edge = value in columns.weights or value in columns.gradients
-        if value in self.program.outputs and not is_edge:
+        is_stored = value in columns.weights or value in columns.gradients
+        if value in self.program.outputs and not is_stored:
             return False
         if value in columns.weights and self.program.producers.get(value) in columns.users:
             return False
@@ -175,7 +185,7 @@ class _Search:
         def agrees(op: Op) -> bool:
             if op in columns.ends:
                 return _is_end(columns.order, op, value, dim)
-            paired = [set(_same_factor(x, value, dim)) for x in self.relations[value] if x.op is op]
+            paired = [set(_paired(x, value, dim)) for x in self.relations[value] if x.op is op]
             return bool(paired) and all(each and each <= columns.dims.items() for each in paired)
 
         return all(map(agrees, columns.users.intersection(self.neighbours[value])))
@@ -198,7 +208,7 @@ def _ignores_order(op: Op) -> bool:
     return is_plain and (op.has(Trait.ELEMENTWISE | Trait.REARRANGES) or op.name in _REDUCING)
 
 
-def _same_factor(relation: Relation, value: Value, dim: int) -> list[Dimension]:
+def _paired(relation: Relation, value: Value, dim: int) -> list[Dimension]:
     """`same_dimension`, but none for an op that gives `dim` two meanings, as `x @ x` does."""
     labels = {own[dim] for x, own in (*relation.operands, *relation.results) if x is value}
     return same_dimension(relation, value, dim) if len(labels) == 1 else []

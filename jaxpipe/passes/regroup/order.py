@@ -1,4 +1,8 @@
-"""The order in which each device's share of a dimension holds a part of every piece."""
+"""Reorders a fused dimension, so that each device's share of it holds a part of every piece.
+
+With pieces of 4 and 2 entries in 2 parts, `a a a a b b` becomes `a a b a a b`. To cut that into its
+pieces again, it is reshaped to [parts, 3] and cut along the last dimension, which no axis splits.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -83,12 +87,14 @@ def ranges_of(op: Op, dim: int) -> list[Range]:
         return _consecutive([value.shape[dim] for value in op.inputs])
     if op.name == "slice" and max(params["strides"] or [1]) == 1:
         others_whole = all(x.shape[d] == y.shape[d] for d in range(x.ndim) if d != dim)
-        return [(params["start_indices"][dim], params["limit_indices"][dim])] * others_whole
+        return (
+            [(params["start_indices"][dim], params["limit_indices"][dim])] if others_whole else []
+        )
     if op.name == "pad":
         config = params["padding_config"]
         low, _, inner = config[dim]
         is_plain = not inner and not any(any(each) for d, each in enumerate(config) if d != dim)
-        return [(low, low + x.shape[dim])] * is_plain
+        return [(low, low + x.shape[dim])] if is_plain else []
     if op.name == "reshape" and params["dimensions"] is None and x.ndim != y.ndim:
         flat, stacked = sorted([x.shape, y.shape], key=len)
         if dim < len(flat) and flat[:dim] == stacked[:dim] and flat[dim] % stacked[dim] == 0:

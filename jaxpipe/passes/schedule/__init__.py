@@ -19,7 +19,7 @@ from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.rough import Rough
 from jaxpipe.passes.schedule.costs import estimate_costs
 from jaxpipe.passes.schedule.split import split_backward
-from jaxpipe.passes.schedule.stash import Scales, thin_stashes
+from jaxpipe.passes.schedule.stash import StashPrices, shrink_stashes
 from jaxpipe.schedules import Costs, Schedule, Table
 
 
@@ -60,8 +60,8 @@ class _Bodies:
         return self.split if table.splits_backward else self.unsplit
 
     def _thinned(self, body: Program, *roles: Role) -> Program:
-        scales = Scales(self.rough.nbytes, self.rough.compilation.target.timer)
-        return thin_stashes(body, self.rough.loop.shared_inputs, roles, scales)
+        scales = StashPrices(self.rough.nbytes, self.rough.compilation.target.timer)
+        return shrink_stashes(body, self.rough.loop.shared_inputs, roles, scales)
 
 
 def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop:

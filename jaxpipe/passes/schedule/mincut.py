@@ -1,8 +1,12 @@
-"""The smallest set of values to keep, from which cheap ops can make the ones that are needed.
+"""Finds the smallest set of values to keep, from which cheap ops can make those that are needed.
+
+If `sin(a + b)` and `cos(a + b)` are needed, keeping them takes two arrays, and so does keeping `a`
+and `b`. Keeping `a + b` takes one.
 
 Each value is an edge whose capacity is the price of keeping it, so the cheapest set is a minimum
-cut. The method is from Horace He and Shangdi Yu, "Transcending Runtime-Memory Tradeoffs in
-Checkpointing by being Fusion Aware", MLSys 2023.
+cut, found by shortest augmenting paths (Edmonds-Karp). The method is from Horace He and
+Shangdi Yu, "Transcending Runtime-Memory Tradeoffs in Checkpointing by being Fusion Aware",
+MLSys 2023.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Splitting the backward pass into input-gradient and weight-gradient jobs, by dataflow.
+"""Splits the backward pass into input-gradient and weight-gradient jobs, by dataflow.
+
+For `y = x @ w`, the previous chunk waits for `dx = dy @ w.T`, but no job waits for `dw = x.T @ dy`.
+A zero-bubble schedule runs that when its rank would be idle.
 
 The weight gradient is the expensive ops that nothing is waiting for, and what follows from them.
 Cheap leftovers, such as a bias's gradient, stay with the input gradient, which has their operands
@@ -25,12 +28,11 @@ def split_backward(body: Program, gradients: int, spanning: Collection[int]) -> 
     count = len(body.outputs) - gradients
     awaited = set(body.outputs[:count])
     for op in body.ops:
-        awaited.update(op.outputs if op.tag.chunk in spanning else ())
-        awaited.update(
-            value
-            for value in op.inputs
-            if value in body.producers and body.producers[value].tag.chunk != op.tag.chunk
-        )
+        if op.tag.chunk in spanning:
+            awaited.update(op.outputs)
+        for value in op.inputs:
+            if value in body.producers and body.tag_of(value).chunk != op.tag.chunk:
+                awaited.add(value)
     early, late = _split([op for op in body.ops if op.tag.role is Role.BACKWARD], awaited)
     forward = [op for op in body.ops if op.tag.role is Role.FORWARD]
     late = [op.tagged(role=Role.WEIGHT_GRADIENT) for op in late]

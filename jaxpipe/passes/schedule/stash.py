@@ -1,6 +1,9 @@
-"""Keeping stashes small: a job computes again what is cheaper to compute than to store.
+"""Keeps stashes small: a job computes again what is cheaper to compute than to store.
 
-Storing a value costs passes over memory, and room for every micro-batch in flight. An elementwise
+JAX saves several arrays for the backward pass of `gelu(h)`, each a few elementwise ops away from
+`h`. It is cheaper to stash `h` alone, and give the backward job copies of those ops.
+
+Storing a value costs passes over memory, and a slot for every micro-batch in flight. An elementwise
 op that is fused into its reader costs only its arithmetic. The hardware's figures weigh the two.
 """
 
@@ -34,7 +37,7 @@ _PASSES = 4
 
 
 @dataclass(frozen=True)
-class Scales:
+class StashPrices:
     """Weighs storing against computing, in a device's bytes in a stash."""
 
     nbytes: Callable[[Value], int]
@@ -45,17 +48,16 @@ class Scales:
         if op is None or not value.nbytes:
             return 0
         operations = work_of(op).elementwise * self.nbytes(value) / value.nbytes
-        return int(
-            operations / self.timer.hardware.vector_flops / self.timer.memory_seconds(_PASSES)
-        )
+        seconds = operations / self.timer.hardware.vector_flops
+        return int(seconds / self.timer.memory_seconds(_PASSES))
 
 
-def thin_stashes(
-    body: Program, shared: Sequence[Value], roles: Collection[Role], scales: Scales
+def shrink_stashes(
+    body: Program, shared: Sequence[Value], roles: Collection[Role], prices: StashPrices
 ) -> Program:
     """Makes each job with one of `roles` compute again what it had better not read from others."""
     same = invariant(body.ops, shared)
-    body = _thin_scans(body, roles, same, scales)
+    body = _shrink_residuals(body, roles, same, prices)
     constants = invariant(body.ops, ())
     producers = dict(body.producers)
     tasks = ops_by_task(body)
@@ -64,19 +66,19 @@ def thin_stashes(
     for task in sorted(tasks, key=lambda task: task.order):
         job = tasks[task]
         if job[0].tag.role in roles:
-            job = _thin_job(job, task, producers, same, constants, order, scales)
+            job = _recomputing_job(job, task, producers, same, constants, order, prices)
         ops += job
     return prune(body.with_ops(ops))
 
 
-def _thin_job(
+def _recomputing_job(
     job: Sequence[Op],
     task: Task,
     producers: dict[Value, Op],
     same: Collection[Value],
     constants: Collection[Value],
     order: dict[Op, int],
-    scales: Scales,
+    prices: StashPrices,
 ) -> list[Op]:
     """The ops of `job`, after copies of the other jobs' ops whose results it had better remake.
 
@@ -99,15 +101,14 @@ def _thin_job(
         # What is stored anyway costs half: a hand-off, or a forward value that the weight gradient
         # reads, since the input gradient has most of those in the stash already.
         stored = op.tag.chunk != task.chunk or (task.kind == "W" and op.tag.role is Role.FORWARD)
-        return max(scales.nbytes(value), 1) / (2 if stored else 1)
+        return max(prices.nbytes(value), 1) / (2 if stored else 1)
 
     def effort(value: Value) -> float:
-        return scales.effort(producers.get(value), value)
+        return prices.effort(producers.get(value), value)
 
     remade = values_to_remake(free_values(job), made_from, price, effort)
-    again = sorted(
-        {producers[value] for value in remade if value in producers}, key=order.__getitem__
-    )
+    makers = {producers[value] for value in remade if value in producers}
+    again = sorted(makers, key=order.__getitem__)
     role, chunk = job[0].tag.role, task.chunk
     copies, new = _copies(again, remade, lambda tag: replace(tag, role=role, chunk=chunk))
     return [*copies, *(substitute(op, new) for op in job)]
@@ -125,10 +126,10 @@ def _copies(
     return builder.ops, new
 
 
-def _thin_scans(
-    body: Program, roles: Collection[Role], same: Collection[Value], scales: Scales
+def _shrink_residuals(
+    body: Program, roles: Collection[Role], same: Collection[Value], prices: StashPrices
 ) -> Program:
-    """Thins the residuals that one scan over layers stacks for another, as for a job's stash."""
+    """Shrinks the residuals that one scan over layers stacks for another, as for a job's stash."""
     current = {scan: scan for scan in body.find(Scan)}
     for late in body.find(Scan):
         if late.tag.role not in roles:
@@ -136,14 +137,14 @@ def _thin_scans(
         for early in dict.fromkeys(map(body.producers.get, late.stacked_inputs)):
             if isinstance(early, Scan) and early.tag.chunk == late.tag.chunk:
                 pair = current[early], current[late]
-                key = _thin_pair, *(value in same for value in pair[0].inputs)
-                thinned = alike_once(pair, key, partial(_thin_pair, *pair, same, scales))
-                current[early], current[late] = cast(list[Scan], thinned)
+                key = _shrink_pair, *(value in same for value in pair[0].inputs)
+                shrunk = alike_once(pair, key, partial(_shrink_pair, *pair, same, prices))
+                current[early], current[late] = cast(list[Scan], shrunk)
     return body.replacing(Scan, current.__getitem__)
 
 
-def _thin_pair(
-    early: Scan, late: Scan, same: Collection[Value], scales: Scales
+def _shrink_pair(
+    early: Scan, late: Scan, same: Collection[Value], prices: StashPrices
 ) -> tuple[Scan, Scan]:
     """The two scans, with `early` stacking only what `late` had better not compute again."""
     source, behind = early.body, stacked_results(early)
@@ -159,10 +160,10 @@ def _thin_pair(
         return op.inputs if op.has(Trait.RECOMPUTABLE) or value in free else None
 
     def price(value: Value) -> float:
-        return max(scales.nbytes(value), 1) / (2 if value in given else 1)
+        return max(prices.nbytes(value), 1) / (2 if value in given else 1)
 
     def effort(value: Value) -> float:
-        return scales.effort(source.producers.get(value), value)
+        return prices.effort(source.producers.get(value), value)
 
     remade = values_to_remake(needed.values(), made_from, price, effort)
     again = [op for op in source.ops if not remade.isdisjoint(op.outputs)]

@@ -69,7 +69,8 @@ class _ChunkPadder(Padder):
 def _padding(length: int, parts: int, ranks: int) -> Padding:
     """If there must be a gap, it also fills a product's tiles, where that adds under 2%."""
     part, tiles = length // parts, ranks * TPU_TILE[1]
-    multiple = tiles if part % ranks and -part % tiles < part / 50 else ranks
+    has_gap, to_full_tiles = part % ranks != 0, -part % tiles
+    multiple = tiles if has_gap and to_full_tiles < part / 50 else ranks
     return Padding(length, parts, -part % multiple)
 
 
@@ -89,11 +90,13 @@ def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]
         options = [_padding(weight.shape[dim], rough.parts(weight, dim), ranks) for dim in dims]
         operand = loop.operands[weight]
         leaves = {operand, *inputs_behind(compilation.program.ops, [operand])}
+        # An embedding that is tied to the head is split as the head is.
         tied = [x for x in found.values() if x.length in weight.shape and leaves & {*head_leaves}]
         # Split by its width, a table serves a lookup with half the traffic, and no masks.
         only_looks_up = not any(op.holds(Trait.PRODUCT) for op in ops)
         by_width = [x for x in options[1:] if only_looks_up and not x.gap]
-        found[chunk], head_leaves = [*tied, *by_width, *options][0], leaves
+        found[chunk] = (tied or by_width or options)[0]
+        head_leaves = leaves
     return found
 
 
