@@ -1,20 +1,28 @@
 """Finding the fastest mesh and options that fit, by planning only a few of very many.
 
-`planner` traces the step once, and plans it in any setting. `space` lists the settings. A few trial
-compilations give the step's `profile`, from which `estimates` gives every setting's time and memory
-in closed form, with bounds. `explorer` plans the settings in the order of their promise, and
-`corrections` learns from each plan how the estimates err. Only plans are returned, as `candidates`.
-If none fits, `shortage` explains why. `budget` says when to stop.
+A *setting* is a mesh with a value for each option that the search may vary.
+
+  request       What the caller asks for.
+  planner       Traces the step once, and plans it in any setting.
+  space         Lists the settings.
+  profile       Compiles a few small trials, to learn what the step computes, sends and holds.
+  estimates     Gives every setting's time and memory in closed form, from the profile.
+  explorer      Plans the settings in the order of their promise.
+  corrections   Learns from each plan how the estimates err.
+  budget        Says when to stop.
+  candidates    The result, which has only real plans. `code` and `scatter` help to print it.
+  shortage      The error if nothing fits.
 """
 
 import warnings
+from collections.abc import Sequence
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.searching.budget import Budget
 from jaxpipe.searching.candidates import Candidate, Candidates
 from jaxpipe.searching.estimates import Estimator
 from jaxpipe.searching.explorer import Explorer
-from jaxpipe.searching.planner import Planner
+from jaxpipe.searching.planner import Planned, Planner
 from jaxpipe.searching.profile import Profile
 from jaxpipe.searching.request import Request
 from jaxpipe.searching.shortage import explain_shortage
@@ -45,11 +53,18 @@ def find_candidates(request: Request, time_limit: float, progress: bool) -> Cand
 
     for warning in fitting[0].warned:
         warnings.warn(warning, stacklevel=3)
-    # Options that make no difference to this step give the same plan twice.
-    distinct = {(x.setting.sizes, x.plan.seconds, x.plan.memory): x for x in reversed(fitting)}
-    kept, meshes = list[Candidate](), set()
-    for each in (x for x in fitting if x in distinct.values()):
-        if len(kept) < _FASTEST_KEPT or each.setting.sizes not in meshes:
+    return Candidates(_worth_showing(fitting), request, explorer.tally(), space.obstacle)
+
+
+def _worth_showing(fitting: Sequence[Planned]) -> list[Candidate]:
+    kept: list[Candidate] = []
+    meshes, seen = set(), set()
+    for each in fitting:
+        # Options that make no difference to this step give the same plan twice.
+        mesh = each.setting.sizes
+        figures = mesh, each.plan.seconds, each.plan.memory
+        if figures not in seen and (len(kept) < _FASTEST_KEPT or mesh not in meshes):
             kept.append(each.candidate)
-            meshes.add(each.setting.sizes)
-    return Candidates(kept, request, explorer.tally(), space.obstacle)
+        meshes.add(mesh)
+        seen.add(figures)
+    return kept

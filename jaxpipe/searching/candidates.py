@@ -75,9 +75,11 @@ class Candidates(Sequence[Candidate]):
         return self._found[index]
 
     def __repr__(self) -> str:
-        lines = scatter_lines(self._points, self._usable)
-        picture = Section("Time against memory", verbatim=lines)
-        return as_text([*self._sections(), *[picture] * (len(self) > 1)])
+        sections = self._sections()
+        if len(self) > 1:
+            lines = scatter_lines(self._points, self._usable)
+            sections.append(Section("Time against memory", verbatim=lines))
+        return as_text(sections)
 
     def _repr_html_(self) -> str:
         return as_html(self._sections(), scatter_svg(self._points, self._usable))

@@ -23,12 +23,12 @@ def call_of_parallelize(
     lines = [f"jp.make_mesh({axes if all(map(_is_name, sizes)) else f'**{dict(sizes)!r}'}),", ""]
     for option, value in options.items():
         literal = _literal(value)
-        if literal != repr(defaults[option]):
-            text = (
-                f"{option}={literal if literal and len(literal) <= _LONGEST_LITERAL else option},"
-            )
-            lines += [""] * (len(lines[-1]) + len(text) > _WIDTH and bool(lines[-1]))
-            lines[-1] = f"{lines[-1]} {text}".lstrip()
+        if literal == repr(defaults[option]):
+            continue
+        text = f"{option}={literal if literal and len(literal) <= _LONGEST_LITERAL else option},"
+        if lines[-1] and len(lines[-1]) + len(text) > _WIDTH:
+            lines.append("")
+        lines[-1] = f"{lines[-1]} {text}".lstrip()
     body = [f"    {line}" for line in lines]
     return ["step = jp.parallelize(", *body, f")({name if _is_name(name) else 'fn'})"]
 
@@ -44,12 +44,9 @@ def _literal(value: Any) -> str | None:
     if type(value) in (bool, int, str, type(None)):
         return repr(value)
     if isinstance(value, Rules):
-        has_flags = any(re.compile(x.pattern) != x for x, _ in value.entries)
-        return (
-            None
-            if has_flags
-            else _joined("jp.rules({})", [{x.pattern: y for x, y in value.entries}])
-        )
+        if any(re.compile(x.pattern) != x for x, _ in value.entries):  # A pattern has flags.
+            return None
+        return _joined("jp.rules({})", [{x.pattern: spec for x, spec in value.entries}])
     if isinstance(value, PartitionSpec):
         return _joined("jax.P({})", compat.spec_entries(value))
     if type(value) is dict:

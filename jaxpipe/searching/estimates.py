@@ -1,6 +1,11 @@
-"""A setting's time and memory in closed form, which is far quicker to find than its plan.
+"""A setting's time and memory in closed split, which is far quicker to find than its plan.
 
 The estimates only decide the order in which settings are planned. The bounds rule settings out.
+
+Say that one device needs 80 ms for a micro-batch, forward and backward, and that the model is cut
+into 8 equal chunks on 4 ranks. A chunk then takes 10 ms. With 16 micro-batches a rank runs a chunk
+32 times, and idles for as long as 3 take. So the loop takes 350 ms. `_rounds` counts
+those 35, and `_seconds` adds hand-offs, the gradients' reduction and the optimizer.
 """
 
 import math
@@ -16,11 +21,11 @@ from jaxpipe.searching.space import Space
 from jaxpipe.target.timer import Timer
 
 
-class _Shape(NamedTuple):
+class _ScheduleModel(NamedTuple):
     """A schedule, roughly as its tables simulate for a transformer on p ranks.
 
     Attributes:
-      bubble: A rank idles for this many times p - 1 jobs, forward and backward together.
+      bubble: A rank idles for this many times p - 1 rounds. See `_rounds`.
       held: It holds this many times p micro-batches of activations.
       kept: How much more than usual it keeps of each, for the weight gradients.
       is_split: Whether weight gradients are jobs of their own. Hand-offs are then waited for.
@@ -31,19 +36,24 @@ class _Shape(NamedTuple):
     kept: float = 1.0
     is_split: bool = False
 
+    @property
+    def ticks(self) -> int:
+        """The jobs that one chunk has for one micro-batch."""
+        return 3 if self.is_split else 2
 
-_SHAPES = {
-    "gpipe": _Shape(1.0, math.inf),
-    "1f1b": _Shape(1.0, 1.0, 1.3, True),
-    "v_half": _Shape(1.0, 0.6, 1.8, True),
-    **dict.fromkeys(("zb_h1", "zb_interleaved", "zb_v"), _Shape(0.7, 1.0, 1.8, True)),
+
+_SCHEDULES = {
+    "gpipe": _ScheduleModel(1.0, math.inf),
+    "1f1b": _ScheduleModel(1.0, 1.0, 1.3, True),
+    "v_half": _ScheduleModel(1.0, 0.6, 1.8, True),
+    **dict.fromkeys(("zb_h1", "zb_interleaved", "zb_v"), _ScheduleModel(0.7, 1.0, 1.8, True)),
 }
 
 _MISMATCH = 1.03
 """With split jobs, a tick holds jobs of several kinds, and lasts as long as the longest."""
 
-_UNTHINNED = 2
-"""Without a pipeline no stash is thinned, and JAX's residuals are this many times as large."""
+_RESIDUALS = 2
+"""JAX's residuals are this many times as large as a stash, which leaves cheap values out."""
 
 _TEMPORARIES = 3
 """A job holds about this many arrays as large as its largest."""
@@ -70,11 +80,11 @@ class _Mesh(NamedTuple):
     microbatches: int
     amounts: Amounts
     hand_off: float  # Seconds.
-    spreading: float  # Seconds, to take a hand-off to all ranks.
-    dealing: float  # Seconds, to send stacked layers to the ranks that run them, and back.
+    broadcast: float  # Seconds, to take a hand-off to all ranks.
+    moving_layers: float  # Seconds, to send stacked layers to the ranks that run them, and back.
 
 
-class _Form(NamedTuple):
+class _Split(NamedTuple):
     """A setting, in numbers.
 
     Attributes:
@@ -83,16 +93,17 @@ class _Form(NamedTuple):
       own: The heaviest rank's share of the model.
       zero: Into how many parts the optimizer's state is split.
       fsdp: Likewise for the weights.
+      moves_layers: Whether stacked layers travel to their ranks in every step.
     """
 
     chunks: int
-    shape: _Shape
+    schedule: _ScheduleModel
     spans: bool
     share: float
     own: float
     zero: int
     fsdp: int
-    is_dealt: bool
+    moves_layers: bool
 
 
 class Estimator:
@@ -116,8 +127,8 @@ class Estimator:
             count or space.own_microbatches or 1,
             amounts,
             hand_off=links.seconds("ppermute", pipe, amounts.hand_off),
-            spreading=links.seconds("psum", pipe, amounts.hand_off),
-            dealing=2 * links.seconds("all_to_all", pipe, amounts.operands / ranks),
+            broadcast=links.seconds("psum", pipe, amounts.hand_off),
+            moving_layers=2 * links.seconds("all_to_all", pipe, amounts.operands / ranks),
         )
 
     def _time_gathers(self, sizes: tuple[tuple[str, int], ...], axes: tuple[str, ...]) -> float:
@@ -125,7 +136,7 @@ class Estimator:
         links, nbytes = self._timer(sizes).links, 1e9
         return links.seconds("reduce_scatter", links.named(axes), nbytes) / nbytes
 
-    def is_dealt(self, setting: Setting) -> bool:
+    def moves_layers(self, setting: Setting) -> bool:
         """Whether stacked layers must travel to the ranks that run them, in every step."""
         ranks, outline = self._mesh(setting.sizes, setting.microbatches).ranks, self.space.outline
         if not (outline and outline.stacked and ranks > 1):
@@ -136,14 +147,14 @@ class Estimator:
         mesh = self._mesh(setting.sizes, setting.microbatches)
         chunks = chunks_of(setting.schedule, mesh.ranks, setting.chunks)
         name = setting.schedule if isinstance(setting.schedule, str) else ""
-        shape = _SHAPES.get(name, _Shape(1.0, 1 + 1 / chunks))
+        schedule = _SCHEDULES.get(name, _ScheduleModel(1.0, 1 + 1 / chunks))
         spans = bool(setting.span) and mesh.ranks > 1
         share = self._slowest(mesh.ranks * chunks, spans)
         fsdp_axes = entry_axes(setting.fsdp_axis)
         fsdp = ways(fsdp_axes, mesh.sizes)
         zero = ways({*fsdp_axes, *entry_axes(setting.zero_axis)}, mesh.sizes)
         own = max(share * chunks, 1 / mesh.ranks)
-        form = _Form(chunks, shape, spans, share, own, zero, fsdp, self.is_dealt(setting))
+        split = _Split(chunks, schedule, spans, share, own, zero, fsdp, self.moves_layers(setting))
 
         hardware, amounts = self._hardware, mesh.amounts
         rate = hardware.peak * max(1.0, hardware.float8_speed) * hardware.sustained_flops
@@ -152,66 +163,94 @@ class Estimator:
         copies = ways(unused, mesh.sizes) if zero == 1 else 1
         state = (amounts.weights / fsdp + amounts.moments / zero) / mesh.ranks
         return Estimate(
-            self._seconds(setting, mesh, form),
-            state + self._beside_state(setting, mesh, form),
+            self._seconds(setting, mesh, split),
+            state + self._memory_beside_state(setting, mesh, split),
             self.profile.flops / devices / rate + ticks * mesh.timer.tick_seconds,
             whole_state * copies / devices,
         )
 
-    def _seconds(self, setting: Setting, mesh: _Mesh, form: _Form) -> float:
+    def _seconds(self, setting: Setting, mesh: _Mesh, split: _Split) -> float:
         amounts, ranks, count = mesh.amounts, mesh.ranks, mesh.microbatches
-        overlap = self._hardware.overlap
-        again = 1.0 if setting.remat is True else _CHEAP_OPS * bool(setting.remat)
-        if ranks == 1:
-            again *= 1 - 1 / form.chunks  # The last chunk isn't computed again.
-        elif setting.remat and not form.spans and form.chunks == 1:
-            again = 1.0  # Its backward job has all its forward ops, and the other ranks wait.
-        work = amounts.forward * (1 + again) + amounts.backward
-        outside = amounts.reduction
-        if form.fsdp > 1:
+        recomputed = _recomputed(setting, mesh, split)
+        # One micro-batch through the whole model, and the collectives after the loop.
+        work = amounts.forward * (1 + recomputed) + amounts.backward
+        reduction = amounts.reduction
+        if split.fsdp > 1:
             per_byte = self._gathers(setting.sizes, entry_axes(setting.fsdp_axis))
             if setting.fsdp_gather == "job":
-                sent = (2 + again) * amounts.operands + amounts.gradients
-                work, outside = work + (1 - overlap) * per_byte * sent, 0.0
+                sent = (2 + recomputed) * amounts.operands + amounts.gradients
+                work += (1 - self._hardware.overlap) * per_byte * sent
+                reduction = 0.0
             else:  # ZeRO would gather the weights in the type in which they are stored.
-                outside -= per_byte * max(amounts.weights - amounts.operands, 0)
-        outside = max(outside, 0.0) * form.own + amounts.optimizer / ranks / form.zero
+                reduction -= per_byte * max(amounts.weights - amounts.operands, 0)
+        after_loop = max(reduction, 0.0) * split.own + amounts.optimizer / ranks / split.zero
         if ranks == 1:
-            return count * work + outside
+            return count * work + after_loop
 
-        shape, job, ticks = form.shape, work * form.share, 2
-        if shape.is_split:
-            job, ticks = job * _MISMATCH, 3
-        hides = not shape.is_split and mesh.timer.platform.overlaps_hand_offs
-        waits = max(mesh.hand_off - hides * job / 3, 0.0) + mesh.timer.tick_seconds
-        through = ranks * form.chunks * 2 / ticks + count - 1  # If there are few micro-batches.
-        jobs = max(count * form.chunks + shape.bubble * (ranks - 1), through)
-        seconds = jobs * (job + ticks * waits) + outside + form.is_dealt * mesh.dealing / form.fsdp
-        if form.spans and self.space.outline:
-            seconds += count * (work * self.space.outline.ends / ranks + 4 * mesh.spreading)
+        chunk, hand_off = work * split.share, mesh.hand_off
+        if split.schedule.is_split:
+            chunk *= _MISMATCH
+        elif mesh.timer.platform.overlaps_hand_offs:  # A forward job is a third of the chunk.
+            hand_off = max(hand_off - chunk / 3, 0.0)
+        one_round = chunk + split.schedule.ticks * (hand_off + mesh.timer.tick_seconds)
+        seconds = _rounds(ranks, split.chunks, count, split.schedule) * one_round + after_loop
+        if split.moves_layers:
+            seconds += mesh.moving_layers / split.fsdp
+        if split.spans and self.space.outline:
+            # Each of the two ends meets its neighbour twice, forward and backward.
+            seconds += count * (work * self.space.outline.ends / ranks + 4 * mesh.broadcast)
         return seconds
 
-    def _beside_state(self, setting: Setting, mesh: _Mesh, form: _Form) -> float:
+    def _memory_beside_state(self, setting: Setting, mesh: _Mesh, split: _Split) -> float:
         amounts, ranks = mesh.amounts, mesh.ranks
-        own = form.own
-        in_jobs = form.fsdp > 1 and setting.fsdp_gather == "job"
-        copies = amounts.operands if form.is_dealt or form.fsdp > 1 else amounts.casts
-        model = (copies + amounts.gradients) * own / (form.fsdp if in_jobs else 1)
+        copies = amounts.operands if split.moves_layers or split.fsdp > 1 else amounts.casts
+        model = (copies + amounts.gradients) * split.own
+        if setting.fsdp_gather == "job":
+            model /= split.fsdp
 
-        held = (
-            min(mesh.microbatches, max(form.shape.held * ranks, 1)) * form.shape.kept
-            if ranks > 1
-            else 1
-        )
-        stash = amounts.stash * (own * held if ranks > 1 else _UNTHINNED)
-        if setting.remat and ranks * form.chunks > 1:
+        if ranks == 1:
+            held, stash = 1.0, _RESIDUALS * amounts.stash
+        else:
+            held = min(mesh.microbatches, max(split.schedule.held * ranks, 1)) * split.schedule.kept
+            stash = held * split.own * amounts.stash
+        if setting.remat and ranks * split.chunks > 1:
+            # Only inputs and saved products wait, and one chunk at a time has its residuals.
             saved = 0.0 if setting.remat is True else min(amounts.products, amounts.stash)
-            stash = held * (saved * own + form.chunks * amounts.hand_off)
-            stash += _UNTHINNED * amounts.stash * form.share
+            stash = held * (saved * split.own + split.chunks * amounts.hand_off)
+            stash += _RESIDUALS * amounts.stash * split.share
         head = max(amounts.head_stash, 0) + _TEMPORARIES * amounts.head_largest
-        working = max(_TEMPORARIES * amounts.largest, head / (ranks if form.spans else 1))
-        results = amounts.results / ranks / form.zero
+        working = max(_TEMPORARIES * amounts.largest, head / (ranks if split.spans else 1))
+        results = amounts.results / ranks / split.zero
         return model + stash + working + amounts.inputs + results
+
+
+def _rounds(ranks: int, chunks: int, microbatches: int, schedule: _ScheduleModel) -> float:
+    """A loop's length in rounds. In a round, a chunk runs all its jobs for one micro-batch.
+
+    The loop is as long as the longer of two paths through it:
+
+    - One rank's. It works for a round on each of its `chunks` and each micro-batch, and idles while
+      the pipeline fills and drains.
+    - The last micro-batch's. It starts a round after the one before it. It then needs a forward
+      tick and a backward tick in each chunk of the model, while no job waits for a weight gradient.
+
+    On 4 ranks with 2 chunks each, 2 micro-batches give 2 * 2 + 3 = 7 rounds for the first, but
+    1 + 8 = 9 for the second. From 4 micro-batches on, the first is as long.
+    """
+    of_a_rank = microbatches * chunks + schedule.bubble * (ranks - 1)
+    of_the_last = microbatches - 1 + 2 * ranks * chunks / schedule.ticks
+    return max(of_a_rank, of_the_last)
+
+
+def _recomputed(setting: Setting, mesh: _Mesh, split: _Split) -> float:
+    """The share of the forward pass for which `remat` takes time again."""
+    if not setting.remat:
+        return 0.0
+    share = 1.0 if setting.remat is True else _CHEAP_OPS
+    if mesh.ranks == 1:
+        return share * (1 - 1 / split.chunks)  # The last chunk isn't computed again.
+    # The last chunk's backward job has all its forward ops, and the other ranks wait for it.
+    return 1.0 if split.chunks == 1 and not split.spans else share
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,10 @@
-"""Choosing the next setting to plan, and when to stop."""
+"""Choosing the next setting to plan, and when to stop.
+
+Say that the best plan so far takes 1.00 s. A setting is estimated at 1.02 s, and plans of similar
+settings have come out 3% below their estimates, give or take 3%. It may well be faster, so it has
+an expected gain: about 2% of the step, times its chance to fit. The setting with the most gain for
+the work of planning it comes next. This is Bayesian optimization by expected improvement.
+"""
 
 import math
 from collections import Counter
@@ -24,9 +30,14 @@ _WORTH_A_SECOND = 5e-5
 _UNLIKELY = math.log(0.02)
 """A setting whose chance to fit is below this is planned only if there is time for all."""
 
-_LARGEST_POOL, _PER_SIZE, _PER_MESH = 5000, 200, 20
-"""Of more settings than the first, only the fastest of each size in memory, and of each mesh, are
-kept."""
+_MOST_SETTINGS = 5000
+"""If there are more settings than this, only a shortlist of them may be planned."""
+
+_PER_MESH, _PER_SIZE = 20, 200
+"""The shortlist has the 20 fastest on each mesh, and the 200 fastest in each band of memory."""
+
+_BANDS = 4
+"""The bands of memory between one size and twice that size."""
 
 _HASTE = 4.0
 """In choosing a fast setting that fits, 1% of its time weighs as much as 4% of its chance."""
@@ -53,6 +64,8 @@ _PER_ESTIMATE = 1.5e-5
 class Explorer:
     """Plans some of `settings`, each time the one that is expected to gain most.
 
+    Its arrays have a row for each setting on the shortlist, and hold logarithms of the estimates.
+
     Attributes:
       planned: The plans so far, by their settings' positions.
       refusals: Likewise the errors of the settings that the compiler refused.
@@ -68,10 +81,10 @@ class Explorer:
         by_mesh = {mesh: self._request.usable(dict(mesh)) for mesh in meshes}
         usable = np.array([by_mesh[each.sizes] for each in settings])
         self._bounds = np.column_stack([figures[:, 2:], usable])
-        pool = _shortlist(settings, figures[:, 0], figures[:, 1])
-        self._settings = [settings[i] for i in pool]
-        self._seconds, self._memory = np.log(figures[pool, :2]).T
-        self._pool_bounds, self._usable = self._bounds[pool], usable[pool]
+        shortlist = _shortlist(settings, figures[:, 0], figures[:, 1])
+        self._settings = [settings[i] for i in shortlist]
+        self._seconds, self._memory = np.log(figures[shortlist, :2]).T
+        self._listed_bounds, self._usable = self._bounds[shortlist], usable[shortlist]
         self._meshes = _numbered([each.sizes for each in self._settings])
         self._ranks, chunks, features = _described(estimator, self._settings)
         self._effort = 1 + self._ranks * chunks / _SETUP
@@ -84,14 +97,16 @@ class Explorer:
 
     def fitting(self) -> list[Planned]:
         """The plans that fit, the fastest first. Of equals, the smaller and simpler comes first."""
-        found = [(i, x) for i, x in self.planned.items() if x.plan.fits]
-        found.sort(key=lambda pair: (pair[1].seconds, pair[1].plan.memory.total, pair[0]))
-        return [each for i, each in found if each.plan.memory.total <= self._usable[i]]
+        found = []
+        for row, each in sorted(self.planned.items()):
+            if each.plan.fits and each.plan.memory.total <= self._usable[row]:
+                found.append(each)
+        return sorted(found, key=lambda each: (each.seconds, each.plan.memory.total))
 
     def tally(self) -> Tally:
         ruled_out = int(self._is_ruled_out(self._bounds).sum())
         tried = [*self.planned, *self.refusals]
-        ruled_out -= int(self._is_ruled_out(self._pool_bounds)[tried].sum())
+        ruled_out -= int(self._is_ruled_out(self._listed_bounds)[tried].sum())
         return Tally(
             len(self._bounds),
             len(self.planned),
@@ -108,8 +123,10 @@ class Explorer:
             self.is_out_of_time = any(rows.any() for rows, _ in wanted)
             must_go_on = not self.fitting() and len(self.planned) < _LEAST_TRIES
             affordable = (costs <= self._budget.left) | must_go_on
-            chosen = (_best(scores, rows & affordable) for rows, scores in wanted)
-            row = next((row for row in chosen if row is not None), None)
+            row = None
+            for rows, scores in wanted:
+                if (row := _best(scores, rows & affordable)) is not None:
+                    break
             if row is None or (self._budget.is_too_late_for(costs[row]) and not must_go_on):
                 return
             best = self.fitting()[:1]
@@ -155,7 +172,7 @@ class Explorer:
             (may_fit & self._of_missing_kind(fitting), speeds),
             (may_fit & (np.exp(gains) > _WORTH_A_SECOND * costs), gains - np.log(self._effort)),
             (all_left, speeds),
-            (may_fit & is_new & are_few, speeds),
+            (may_fit & is_new & are_few, speeds),  # Runners-up, first on other meshes.
             (may_fit & are_few, speeds),
         ]
 
@@ -198,7 +215,7 @@ class Explorer:
         return ~np.isin(np.arange(len(self._settings)), [*self.planned, *self.refusals])
 
     def _open(self) -> np.ndarray:
-        return self._untried() & ~self._is_ruled_out(self._pool_bounds)
+        return self._untried() & ~self._is_ruled_out(self._listed_bounds)
 
     def _is_ruled_out(self, bounds: np.ndarray) -> np.ndarray:
         """Runners-up are wanted too, so a setting must be slower than `_ENOUGH` others."""
@@ -210,9 +227,9 @@ class Explorer:
     def _chances(self) -> np.ndarray:
         """The logarithm of each setting's chance to be accepted, and to fit."""
         error, deviation = self._memory_errors.predict()
-        room = (np.log(self._usable + _TINY) - self._memory - error) / deviation
+        margin = (np.log(self._usable + _TINY) - self._memory - error) / deviation
         accepted = np.clip(1 - self._refused.predict()[0], 0.01, 1)
-        return np.log(accepted) - np.logaddexp(0, -_LOGISTIC * room)
+        return np.log(accepted) - np.logaddexp(0, -_LOGISTIC * margin)
 
     def _report(self, is_news: bool) -> None:
         if best := self.fitting()[:1]:
@@ -252,7 +269,7 @@ def _described(
         ranks = sizes.get(space.request.pipe_axis, 1)
         chunks = chunks_of(each.schedule, ranks, each.chunks)
         numbers.append([ranks, chunks, space.local_rows(sizes, each.microbatches), *sizes.values()])
-        shape = ranks > 1, each.microbatches is None, estimator.is_dealt(each), each.schedule
+        shape = ranks > 1, each.microbatches is None, estimator.moves_layers(each), each.schedule
         savings = each.remat, bool(each.zero_axis), bool(each.fsdp_axis), each.fsdp_gather
         labels.append((*shape, each.span, *savings))
     table, columns = np.array(numbers), map(_numbered, zip(*labels, strict=True))
@@ -262,12 +279,13 @@ def _described(
 
 def _shortlist(settings: Sequence[Setting], seconds: np.ndarray, memory: np.ndarray) -> list[int]:
     """The positions of the settings that are worth a look, whatever the memory really is."""
-    if len(settings) <= _LARGEST_POOL:
+    if len(settings) <= _MOST_SETTINGS:
         return list(range(len(settings)))
-    kept, seen = [], Counter[Hashable]()
-    sizes = np.floor(4 * np.log2(memory)).tolist()
+    kept, in_band, on_mesh = [], Counter[float](), Counter[Hashable]()
+    bands = np.floor(_BANDS * np.log2(memory)).tolist()
     for i in np.argsort(seconds, kind="stable").tolist():
-        seen.update((sizes[i], settings[i].sizes))
-        if seen[sizes[i]] <= _PER_SIZE or seen[settings[i].sizes] <= _PER_MESH:
+        in_band[bands[i]] += 1
+        on_mesh[settings[i].sizes] += 1
+        if in_band[bands[i]] <= _PER_SIZE or on_mesh[settings[i].sizes] <= _PER_MESH:
             kept.append(i)
     return sorted(kept)

@@ -3,6 +3,9 @@
 The step is compiled on a small mesh in which every axis splits something, for a few sizes of
 micro-batch. Each kernel, collective and array there is split by some axes. On another mesh it is
 taken to be split by the same ones.
+
+So a matmul that takes 2 ms where `model=2` splits it is noted as 4 ms over `model`, and counts as
+0.5 ms on a mesh with `model=8`. Other sizes of micro-batch are interpolated.
 """
 
 import math
@@ -31,7 +34,7 @@ from jaxpipe.target.links import Links
 from jaxpipe.target.timer import Charge
 
 _SHARES = math.inf, 0.2, 0.06
-"""Each of three trials is made only while less than this share of the budget is spent."""
+"""For each of the three trials, the share of the budget after which it is left out."""
 
 _COMBINED = 2
 """The gradients' reductions are combined into about this many."""
@@ -83,7 +86,7 @@ class _Term(NamedTuple):
         return self.name in ("forward", "backward") and not self.kind
 
 
-class _Trial(NamedTuple):
+class _Sample(NamedTuple):
     """The terms before any axis splits them, for this many rows on a device and in all."""
 
     local_rows: float
@@ -100,13 +103,13 @@ class Profile:
     """
 
     space: Space
-    trials: Sequence[_Trial]
+    trials: Sequence[_Sample]
     flops: float
     work: float
 
     @staticmethod
     def of(space: Space) -> "Profile":
-        budget, trials, flops, errors = space.planner.budget, list[_Trial](), 0.0, []
+        budget, trials, flops, errors = space.planner.budget, list[_Sample](), 0.0, []
         work = math.inf
         for (sizes, count), share in zip(_trial_batchings(space), _SHARES, strict=False):
             before = budget.spent
@@ -121,8 +124,8 @@ class Profile:
                 continue
             work = min(work, budget.spent - before)
             rows = space.local_rows(sizes, count)
-            terms = _Reader(compilation, space.row_axes).terms()
-            trials.append(_Trial(rows, rows * ways(space.row_axes, sizes), terms))
+            terms = _TermReader(compilation, space.row_axes).terms()
+            trials.append(_Sample(rows, rows * ways(space.row_axes, sizes), terms))
             flops = model_flops(compilation.history["differentiate"], sizes)
         if not trials:
             raise errors[0]
@@ -141,11 +144,12 @@ class Profile:
     def amounts(self, links: Links, local_rows: float) -> Amounts:
         sizes, found = links.sizes, dict.fromkeys(Amounts._fields, 0.0)
         rows = local_rows * ways(self.space.row_axes, sizes)
-        by_local = [(trial.local_rows, trial.terms) for trial in self.trials]
-        by_all = [(trial.rows, trial.terms) for trial in self.trials]
         for term in dict.fromkeys(term for trial in self.trials for term in trial.terms):
-            at, points = (local_rows, by_local) if term.is_kernel else (rows, by_all)
-            known = {x: terms.get(term, 0.0) for x, terms in points}
+            at, known = local_rows if term.is_kernel else rows, {}
+            for trial in self.trials:
+                known[trial.local_rows if term.is_kernel else trial.rows] = trial.terms.get(
+                    term, 0.0
+                )
             if len(known) == 1 and term.name not in _OF_WEIGHTS and not term.is_runs:
                 known[0] = 0.0
             amount = _interpolated(at, known) / ways(term.split, sizes)
@@ -186,7 +190,7 @@ def _trial_batchings(space: Space) -> list[tuple[dict[str, int], int | None]]:
     return [by_rows[rows] for rows in chosen]
 
 
-class _Reader:
+class _TermReader:
     """Reads the terms off a partitioned step with at most two chunks."""
 
     def __init__(self, compilation: Compilation, row_axes: Axes) -> None:
@@ -253,8 +257,8 @@ class _Reader:
         state = set(compilation.successors.values())
         for i, value in enumerate(program.inputs):
             name = "weights" if value in read else "moments" if i in state else "inputs"
-            is_held = i not in compilation.traced.host_inputs
-            self._add_bytes(name if i in state or loops else "inputs", [value] * is_held)
+            if i not in compilation.traced.host_inputs:
+                self._add_bytes(name if i in state or loops else "inputs", [value])
         donated = {i for i, j in compilation.successors.items() if compilation.donated[j]}
         kept = donated | compilation.traced.host_outputs
         self._add_bytes("results", (v for i, v in enumerate(program.outputs) if i not in kept))
@@ -275,8 +279,10 @@ class _Reader:
         for value in (value for op in forward for value in op.outputs if value not in same):
             readers, is_first = body.consumers[value], body.producers[value].tag.chunk == 0
             if any(x.tag.role is Role.BACKWARD for x in readers):
-                self._add_bytes("stash", [value], halves * is_first)
-                self._add_bytes("head_stash", [value], (-1 if is_first else 1) * (halves > 1))
+                if is_first:
+                    self._add_bytes("stash", [value], halves)
+                if halves > 1:
+                    self._add_bytes("head_stash", [value], -1 if is_first else 1)
             elif is_first and any(x.tag.chunk != 0 for x in readers):
                 self._add_bytes("hand_off", [value])
         for op, runs in _leaves([op for op in forward if op.tag.chunk == 0]):

@@ -57,7 +57,7 @@ def scatter_svg(points: Points, usable: float) -> str:
     def text(x: float, y: float, anchor: str, words: str) -> str:
         return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{words}</text>'
 
-    limit = ", the limit" * (frame.most == usable)
+    limit = ", the limit" if frame.most == usable else ""
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
         f'width="{_WIDTH}" height="{_HEIGHT}" role="img" '

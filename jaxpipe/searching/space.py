@@ -29,7 +29,7 @@ _MOST_CHUNKS = 8
 """On each rank."""
 
 
-class _Pipeline(NamedTuple):
+class _Pipelining(NamedTuple):
     schedule: str | Schedule
     chunks: int | None
     span: Span
@@ -98,11 +98,14 @@ class Space:
     def settings(self, devices: int, *, only_lean: bool = False) -> Iterator[Setting]:
         """With `only_lean`, just those with a mesh's smallest micro-batches."""
         batchings = [(tuple(sizes.items()), count) for sizes, count in self.batchings(devices)]
-        for mesh, count in dict(batchings).items() if only_lean else batchings:
+        if only_lean:
+            batchings = list(dict(batchings).items())  # Each mesh keeps its last, largest count.
+        for mesh, count in batchings:
             sizes, has_loop = dict(mesh), bool(count or self.own_microbatches)
             pipelines = self._pipelines(sizes.get(self.request.pipe_axis, 1), has_loop)
-            each = itertools.product(pipelines, self._shardings(sizes) if pipelines else ())
-            yield from (Setting(mesh, count, *pipeline, *sharding) for pipeline, sharding in each)
+            shardings = self._shardings(sizes) if pipelines else ()
+            for pipeline, sharding in itertools.product(pipelines, shardings):
+                yield Setting(mesh, count, *pipeline, *sharding)
 
     def batchings(self, devices: int) -> list[tuple[dict[str, int], int | None]]:
         """Each mesh with each number of micro-batches whose rows its axes divide.
@@ -114,7 +117,8 @@ class Space:
         for sizes in self.meshes(devices):
             rows = {count: self.local_rows(sizes, count) for count in self.counts(sizes)}
             even = [count for count, n in rows.items() if n.is_integer()]
-            found += [(sizes, x) for x in even or (count for count, n in rows.items() if n > 1)]
+            padded = [count for count, n in rows.items() if n > 1]
+            found += [(sizes, count) for count in even or padded]
             wasteful += [(sizes, count) for count in list(rows)[:1]]
         return found or wasteful
 
@@ -163,21 +167,21 @@ class Space:
     def _choices(self, name: str, *choices: Any) -> Sequence[Any]:
         return [self.request.fixed[name]] if name in self.request.fixed else choices
 
-    def _pipelines_on(self, ranks: int, has_loop: bool) -> list[_Pipeline]:
+    def _pipelines_on(self, ranks: int, has_loop: bool) -> list[_Pipelining]:
         """On one rank, chunks only say which parts of the model are rematerialized together."""
         outline, fixed = self.outline, self.request.fixed
         most = min(_MOST_CHUNKS, self._most_chunks // ranks) if has_loop else 1
         most = max(most, 2) if "schedule" in fixed else most  # A V shape takes no other number.
         spans = (False, True) if ranks > 1 and outline and outline.has_ends else (False,)
         remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
-        found: list[_Pipeline] = []
+        found: list[_Pipelining] = []
         for chunks in self._choices("chunks", *range(1, most + 1)):
             named = schedules.contenders(ranks, chunks or 1, v_shapes=True)
             named = named if ranks > 1 and self.trains else ["auto"]
             for schedule in self._choices("schedule", *named):
                 if self._is_valid(ranks, schedule, chunks):
                     each = self._choices("span", *spans), self._choices("remat", *remats)
-                    found += (_Pipeline(schedule, chunks, *x) for x in itertools.product(*each))
+                    found += (_Pipelining(schedule, chunks, *x) for x in itertools.product(*each))
         if ranks == 1 and not fixed.keys() & {"chunks", "schedule", "cut"}:
             useful = [each for each in found if (each.chunks != 1) == bool(each.remat)]
             return useful or found
@@ -239,7 +243,8 @@ def _guessed_batch(traced: Compilation) -> list[Value]:
 
 def _factorizations(number: int, count: int) -> Iterator[tuple[int, ...]]:
     if count == 0:
-        yield from [()] * (number == 1)
+        if number == 1:
+            yield ()
         return
     for first in divisors(number):
         yield from ((first, *rest) for rest in _factorizations(number // first, count - 1))
