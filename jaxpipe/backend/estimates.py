@@ -13,7 +13,7 @@ from jaxpipe.ir.loop import Loop, Pipeline, Task
 from jaxpipe.ir.memories import HostCopy, host_bytes
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.target.buffers import with_buffers
-from jaxpipe.target.memory import Gauge
+from jaxpipe.target.memory import MemoryModel
 from jaxpipe.target.target import Target
 from jaxpipe.target.timer import Timer
 
@@ -41,15 +41,17 @@ def job_program(loop: TickLoop, routine: Routine) -> Program:
 
 def peak_bytes(program: Program, inputs: Sequence[LeafGroup], target: Target) -> int:
     """The most bytes that a device holds at once in the lowered `program`, arguments included."""
-    return Gauge(target.timer.platform, _pipeline_bytes).step(program, _donated(program, inputs))
+    return MemoryModel(target.timer.platform, _pipeline_bytes).step(
+        program, _donated(program, inputs)
+    )
 
 
 def peak_host_bytes(program: Program, inputs: Sequence[LeafGroup], target: Target) -> int:
     """The most bytes that a device has in host memory at once, arguments included."""
     if not (any(group.in_host for group in inputs) or copied_bytes(program)):
         return 0
-    gauge = Gauge(target.timer.platform, _pipeline_host_bytes, host_bytes)
-    return gauge.step(program, _donated(program, inputs))
+    model = MemoryModel(target.timer.platform, _pipeline_host_bytes, host_bytes)
+    return model.step(program, _donated(program, inputs))
 
 
 def _donated(program: Program, inputs: Sequence[LeafGroup]) -> set[Value]:
@@ -120,7 +122,7 @@ def accumulator_bytes(loop: Loop, positions: Collection[int]) -> int:
     return apart + sum(rows[buffer] * buffer.row_bytes for buffer in buffers)
 
 
-def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
+def _pipeline_bytes(model: MemoryModel, loop: Pipeline) -> int:
     """Stashes, inboxes, outboxes, hand-offs in transit, and the largest job's temporaries."""
     assert isinstance(loop, TickLoop)
     plan, allocation = loop.plan, loop.plan.allocation
@@ -130,14 +132,14 @@ def _pipeline_bytes(gauge: Gauge, loop: Pipeline) -> int:
         [*allocation.inboxes, *(h.channel for h in plan.departures)]
     )
     outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
-    jobs = (gauge.peak(job_program(loop, routine)) for routine in plan.routines)
+    jobs = (model.peak(job_program(loop, routine)) for routine in plan.routines)
     # With one phase, a job reads one fetched slot while the next is being fetched.
     overlapping = [x for each in plan.copies if each.overlaps for x in each.buffers]
     in_transit = allocation.slot_bytes(overlapping) if plan.table.period == 1 else 0
     return flattening + outboxes + in_transit + allocation.nbytes + max(jobs, default=0)
 
 
-def _pipeline_host_bytes(gauge: Gauge, loop: Pipeline) -> int:
+def _pipeline_host_bytes(model: MemoryModel, loop: Pipeline) -> int:
     assert isinstance(loop, TickLoop)
-    jobs = (gauge.peak(job_program(loop, routine)) for routine in loop.plan.routines)
+    jobs = (model.peak(job_program(loop, routine)) for routine in loop.plan.routines)
     return host_stash_bytes(loop) + max(jobs, default=0)

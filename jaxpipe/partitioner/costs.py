@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxpipe.ir.ops import Collective
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.target.links import SENT
-from jaxpipe.target.memory import Gauge
+from jaxpipe.target.memory import MemoryModel
 from jaxpipe.target.timer import Timer
 from jaxpipe.target.work import work_of
 
@@ -62,7 +62,7 @@ def improves(second: Program, first: Program, timer: Timer) -> bool:
     prices = relative_prices(old)
     if new.at(prices) > old.at(prices) - _GAIN or timer.seconds(second) > timer.seconds(first):
         return False
-    peak = Gauge(timer.platform, lambda gauge, loop: 0).peak
+    peak = MemoryModel(timer.platform, lambda model, loop: 0).peak
     negligible = 0.01 * timer.hardware.memory
     return new.made < negligible or peak(second) < peak(first) + negligible
 

@@ -20,7 +20,7 @@ from jaxpipe.schedules.jobs import Job
 from jaxpipe.schedules.named import NAMES, build, choose, contenders, goes_by_costs, placement
 from jaxpipe.schedules.packing import tabulate
 from jaxpipe.schedules.schedule import Schedule
-from jaxpipe.schedules.simulator import Costs, Span, Timeline, simulate
+from jaxpipe.schedules.simulator import Costs, TimedJob, Timeline, simulate
 from jaxpipe.schedules.table import Table
 
 __all__ = [
@@ -28,8 +28,8 @@ __all__ = [
     "Costs",
     "Job",
     "Schedule",
-    "Span",
     "Table",
+    "TimedJob",
     "Timeline",
     "build",
     "choose",

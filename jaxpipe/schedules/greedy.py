@@ -39,7 +39,7 @@ def fill(constraints: Constraints, *, match_kinds: bool) -> Ticks:
     job. Jobs of one kind take about equally long, so little of such a tick is spent waiting.
     """
     done: set[Job | None] = {None}
-    ranks = [_Rank(constraints, queues, done) for queues in constraints.queues]
+    ranks = [_RankState(constraints, queues, done) for queues in constraints.queues]
     ticks = []
     while any(options := [rank.options() for rank in ranks]):
         if match_kinds:
@@ -62,7 +62,7 @@ def _of_one_kind(options: list[list[Job]]) -> list[list[Job]]:
     return options
 
 
-class _Rank:
+class _RankState:
     """One rank while a table is built: the jobs that it has left, and the activations it holds."""
 
     def __init__(

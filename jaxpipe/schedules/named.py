@@ -19,18 +19,20 @@ from jaxpipe.schedules.search import search
 from jaxpipe.schedules.simulator import Costs, check_costs, duration
 from jaxpipe.schedules.table import Table, Ticks
 
-_Builder = Callable[[int, int, int, Costs], Ticks | None]
+_BuildTicks = Callable[[int, int, int, Costs], Ticks | None]
 """Takes (ranks, chunks on each rank, micro-batches, costs). Gives None where it doesn't apply."""
 
 
 @dataclass(frozen=True)
 class _Definition:
-    builders: tuple[_Builder, ...]
+    builders: tuple[_BuildTicks, ...]
     default_chunks: int = 1
     is_v_shape: bool = False
 
 
-def _packed(orders: Callable[[int, int, int], Orders], *patterns: Pattern) -> tuple[_Builder, ...]:
+def _packed(
+    orders: Callable[[int, int, int], Orders], *patterns: Pattern
+) -> tuple[_BuildTicks, ...]:
     """The builders of a schedule whose orders are fixed: one for each pattern of ticks."""
 
     def build_with(
@@ -41,7 +43,7 @@ def _packed(orders: Callable[[int, int, int], Orders], *patterns: Pattern) -> tu
     return tuple(partial(build_with, pattern) for pattern in patterns)
 
 
-def _zero_bubble(constraints: Callable[[int, int, int], Constraints]) -> tuple[_Builder, ...]:
+def _zero_bubble(constraints: Callable[[int, int, int], Constraints]) -> tuple[_BuildTicks, ...]:
     """The builders of a zero-bubble schedule.
 
     Where their tables simulate equally fast, the earlier builder wins. Costs are only estimates, so
@@ -107,7 +109,7 @@ def build(name: str, ranks: int, chunks: int | None, microbatches: int, costs: C
     check_size(ranks, len(owners), microbatches)
     check_costs(costs, name, len(owners))
 
-    def table_from(builder: _Builder, count: int) -> Table | None:
+    def table_from(builder: _BuildTicks, count: int) -> Table | None:
         ticks = builder(ranks, len(owners) // ranks, count, costs)
         return Table(_ALIASES.get(name, name), owners, ticks) if ticks else None
 

@@ -25,10 +25,10 @@ from jaxpipe.schedules.table import Ticks
 _MAX_MODEL_CHUNKS = 4
 _SEARCHED_MICROBATCHES = 8
 
-_State = tuple[int, ...]
+_Counters = tuple[int, ...]
 """The value of each counter: first those of every chunk's F jobs, then B jobs, then W jobs."""
 
-_Move = tuple[int | None, ...]
+_TickChoice = tuple[int | None, ...]
 """For each rank, the position in the state of the counter that it advances, or None to idle."""
 
 
@@ -79,30 +79,30 @@ class _SearchSpace:
         return cls(len(placement), owned, capacity, microbatches, rounded)
 
     @property
-    def start(self) -> _State:
+    def start(self) -> _Counters:
         return (0,) * len(self.times)
 
-    def moves(self, state: _State) -> Iterator[_Move]:
+    def moves(self, state: _Counters) -> Iterator[_TickChoice]:
         """The possible ticks. A rank may idle though it has work, to pair its jobs up better."""
         moves = product(*(self._runnable(state, chunks) for chunks in self.owned))
         return (move for move in moves if move != (None, None))
 
-    def states(self, moves: list[_Move]) -> list[_State]:
+    def states(self, moves: list[_TickChoice]) -> list[_Counters]:
         """The state before each of `moves`, and the one after the last."""
         states = [self.start]
         for move in moves:
             states.append(_advance(states[-1], move))
         return states
 
-    def time(self, move: _Move) -> int:
+    def time(self, move: _TickChoice) -> int:
         return max(self.times[counter] for counter in move if counter is not None)
 
-    def idle(self, move: _Move) -> tuple[int, int]:
+    def idle(self, move: _TickChoice) -> tuple[int, int]:
         """How long each rank waits for the other in this tick."""
         first, second = (0 if counter is None else self.times[counter] for counter in move)
         return (second - first, 0) if first < second else (0, first - second)
 
-    def mismatch(self, move: _Move) -> int:
+    def mismatch(self, move: _TickChoice) -> int:
         """A penalty for mixing kinds in a tick: 1 for F beside B, and 2 for W beside either.
 
         A W job's time is the least like the others', because ops without weights, such as softmax,
@@ -111,7 +111,7 @@ class _SearchSpace:
         kinds = {KINDS[counter // self.chunks] for counter in move if counter is not None}
         return 0 if len(kinds) == 1 else 1 + ("W" in kinds)
 
-    def pending_w_jobs(self, state: _State) -> int:
+    def pending_w_jobs(self, state: _Counters) -> int:
         """How many W jobs have yet to run although their B jobs are done."""
         return sum(state[self.chunks : -self.chunks]) - sum(state[-self.chunks :])
 
@@ -119,12 +119,12 @@ class _SearchSpace:
         """The time that a rank with these chunks is busy."""
         return self.microbatches * sum(sum(self.times[chunk :: self.chunks]) for chunk in chunks)
 
-    def job(self, state: _State, counter: int) -> Job:
+    def job(self, state: _Counters, counter: int) -> Job:
         """The job that advances `counter` from `state`."""
         kind, chunk = divmod(counter, self.chunks)
         return Job(KINDS[kind], chunk, state[counter])
 
-    def _runnable(self, state: _State, chunks: tuple[int, ...]) -> list[int | None]:
+    def _runnable(self, state: _Counters, chunks: tuple[int, ...]) -> list[int | None]:
         """The counters that the rank with `chunks` can advance, and None for idling."""
         n = self.chunks
         forward, backward, weight = state[:n], state[n : 2 * n], state[2 * n :]
@@ -139,7 +139,7 @@ class _SearchSpace:
         return [*counters, None]
 
 
-def _advance(state: _State, move: _Move) -> _State:
+def _advance(state: _Counters, move: _TickChoice) -> _Counters:
     counts = list(state)
     for counter in move:
         if counter is not None:
@@ -147,7 +147,7 @@ def _advance(state: _State, move: _Move) -> _State:
     return tuple(counts)
 
 
-def _fastest(space: _SearchSpace) -> list[_Move]:
+def _fastest(space: _SearchSpace) -> list[_TickChoice]:
     """The moves of a fastest path from the start to the state in which every job has run.
 
     This is an A* search. Its lower bound on a rank's finishing time is all of that rank's work plus
@@ -158,7 +158,7 @@ def _fastest(space: _SearchSpace) -> list[_Move]:
     goal = (space.microbatches,) * len(space.start)
     frontier = [((0, 0, 0), space.start, [space.work(chunks) for chunks in space.owned])]
     scores = {space.start: (0, 0, 0)}
-    came_from: dict[_State, tuple[_State, _Move]] = {}
+    came_from: dict[_Counters, tuple[_Counters, _TickChoice]] = {}
     idle, mismatch = cache(space.idle), cache(space.mismatch)
     while True:
         score, state, finishes = heapq.heappop(frontier)
@@ -182,7 +182,9 @@ def _fastest(space: _SearchSpace) -> list[_Move]:
     return moves[::-1]
 
 
-def _extend(space: _SearchSpace, moves: list[_Move], microbatches: int) -> list[_Move] | None:
+def _extend(
+    space: _SearchSpace, moves: list[_TickChoice], microbatches: int
+) -> list[_TickChoice] | None:
     """`moves`, lengthened by an even number of `microbatches`, or None if they have no cycle.
 
     A cycle is a run of moves that advances every counter by the same amount, one or two. The ranks

@@ -52,7 +52,7 @@ class Costs:
         return replace(self, forward=forward, backward=backward, weight=weight, whole=whole)
 
 
-class Span(NamedTuple):
+class TimedJob(NamedTuple):
     """When a job starts and ends in a simulation, and on which rank."""
 
     rank: int
@@ -80,14 +80,14 @@ class Timeline:
     idle: tuple[float, ...]
     efficiency: float
     waits: tuple[tuple[float, float], ...] = field(repr=False)
-    spans: tuple[Span, ...] = field(repr=False)
+    spans: tuple[TimedJob, ...] = field(repr=False)
     peak_activations: tuple[float, ...]
 
 
 def simulate(table: Table, costs: Costs) -> Timeline:
     """Runs `table` on `costs`."""
     times = _job_times(table, costs)
-    spans: list[Span] = []
+    spans: list[TimedJob] = []
     busy = [0.0] * table.ranks
     now, waits = 0.0, []
 
@@ -95,7 +95,7 @@ def simulate(table: Table, costs: Costs) -> Timeline:
         for job in jobs:
             time = times[job.kind][job.chunk]
             for rank in range(table.ranks) if time else ():
-                spans.append(Span(rank, job, start, start + time))
+                spans.append(TimedJob(rank, job, start, start + time))
                 busy[rank] += time
             start += time
         return start
@@ -107,7 +107,7 @@ def simulate(table: Table, costs: Costs) -> Timeline:
         for rank, job in enumerate(tick):
             if job:
                 time = times[job.kind][job.chunk]
-                spans.append(Span(rank, job, start, start + time))
+                spans.append(TimedJob(rank, job, start, start + time))
                 busy[rank] += time
         end = start + running
         waits += [wait for wait in ((now, start), (end, end + after)) if wait[0] < wait[1]]

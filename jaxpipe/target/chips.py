@@ -7,11 +7,11 @@ against XLA's descriptions of GPUs and JAX's of TPUs. The network and the host v
 import re
 from typing import Any
 
-Figures = dict[str, Any]
+HardwareFields = dict[str, Any]
 
 GIB = 2**30
 
-_GPU: Figures = {
+_GPU: HardwareFields = {
     "platform": "gpu",
     "float32_speed": 0.5,
     "tile": 64,
@@ -38,7 +38,7 @@ _SWITCHED = _HOPPER | {"communicator_memory": 0.8 * GIB}
 _NVL72 = _SWITCHED | {"node_size": 72, "host_bandwidth": 200e9, "host_memory": 240e9}
 """A rack is one NVLink domain, and two chips share a Grace CPU."""
 
-_TPU: Figures = {
+_TPU: HardwareFields = {
     "platform": "tpu",
     "tile": 128,
     # The shares of a chip's peaks follow the compiler's estimates for a v5p. The rest is assumed.
@@ -72,7 +72,7 @@ _COLUMNS = (
 
 # A card's link is its PCIe slot. An NVLink bridge joins only a few cards, and isn't counted.
 # fmt: off
-_TABLE: dict[str, tuple[Figures, tuple[float, ...]]] = {
+_TABLE: dict[str, tuple[HardwareFields, tuple[float, ...]]] = {
     "a100":      (_GPU,      (312e12,    19.5e12, 80e9,    85.1e9,  2.0e12,   300e9, 25e9)),
     "a100-40gb": (_GPU,      (312e12,    19.5e12, 40e9,    42.3e9,  1.555e12, 300e9, 25e9)),
     "a100-pcie": (_GPU,      (312e12,    19.5e12, 80e9,    85.1e9,  1.935e12, 32e9,  12.5e9)),
@@ -94,7 +94,7 @@ _TABLE: dict[str, tuple[Figures, tuple[float, ...]]] = {
 }
 # fmt: on
 
-CHIPS: dict[str, Figures] = {
+CHIPS: dict[str, HardwareFields] = {
     name: {"name": name} | family | dict(zip(_COLUMNS, row, strict=True))
     for name, (family, row) in _TABLE.items()
 }
@@ -128,7 +128,7 @@ _DEVICE_KINDS = {
 """The first pattern that is found in a device's kind says what it is."""
 
 
-def figures_of(device_kind: str) -> Figures | None:
+def figures_of(device_kind: str) -> HardwareFields | None:
     """The chip that JAX calls `device_kind`. A MIG instance is only a part of one, and unknown."""
     for pattern, figures in _DEVICE_KINDS.items():
         if re.search(pattern, device_kind, re.IGNORECASE):

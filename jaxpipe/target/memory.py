@@ -1,4 +1,9 @@
-"""An estimate of a device's peak memory, from when each stored array is made and last read."""
+"""An estimate of a device's peak memory, from when each stored array is made and last read.
+
+In `a = x @ w; b = tanh(a) * 2; c = b @ v`, the array `a` lives from the first op until the kernel
+that makes `b`, which can write over it. The result of `tanh` is never stored. So the peak is at the
+last op, with `b` and `c`. This is a liveness analysis of the kernels that `Fusion` finds.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -16,16 +21,16 @@ from jaxpipe.target.platform import Platform
 
 
 @dataclass(frozen=True)
-class Gauge:
+class MemoryModel:
     """Finds the peaks of programs with one device's shapes.
 
     Attributes:
       pipeline_bytes: What a pipeline needs beside its operands and results, by the back end.
-      size: The bytes that a value takes in the memory that is gauged: the device's, or the host's.
+      size: The bytes that a value takes in the memory that is counted: the device's, or the host's.
     """
 
     platform: Platform
-    pipeline_bytes: Callable[["Gauge", Pipeline], int]
+    pipeline_bytes: Callable[["MemoryModel", Pipeline], int]
     size: Callable[[Value], int] = device_bytes
 
     def step(self, program: Program, donated: Collection[Value]) -> int:
@@ -48,6 +53,7 @@ class Gauge:
         fused = fusion.fused | {op.outputs[0] for op in ops if isinstance(op, Constant)}
         if self.platform.is_cpu:
             ops = _earliest_first(ops, fused)
+        # For each value, the stored arrays that reading it reads. Times are positions in `ops`.
         buffers: dict[Value, set[Value]] = defaultdict(set, {value: {value} for value in owned})
         born, last = dict.fromkeys(owned, 0), dict.fromkeys(owned, 0)
         for time, op in enumerate(ops):
@@ -77,7 +83,8 @@ class Gauge:
                 dying = {b for value in op.inputs for b in buffers[value] if last[b] == time}
                 made = (value for value in op.outputs if value in born)
                 scratch[time] -= _reused(dying, made, self.size)
-        return max(map(sum, zip(accumulate(changes), [*scratch, 0, 0], strict=True)))
+        in_use = accumulate(changes)
+        return max(held + more for held, more in zip(in_use, [*scratch, 0, 0], strict=True))
 
     def _scratch(self, op: Op) -> int:
         """What an op needs while it runs, beside its operands and results."""

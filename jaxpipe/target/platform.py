@@ -107,7 +107,7 @@ class Platform:
 def slice_of(device: Any) -> int:
     """Which devices share fast links: a TPU slice, or a node or NVLink domain of GPUs.
 
-    Processes say nothing about that. A launcher may deal them round the nodes.
+    Processes say nothing about that. A launcher may spread them over the nodes in turn.
     """
     index = getattr(device, "partition_index", getattr(device, "slice_index", None))
     if device.platform != "gpu":

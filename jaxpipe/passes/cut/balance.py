@@ -1,4 +1,9 @@
-"""Assigning a line of segments to chunks, so that the slowest chunk is as fast as it can be."""
+"""Assigning a line of segments to chunks, so that the slowest chunk is as fast as it can be.
+
+Segments that cost 1, 4, 4, 4 and 6 go to three chunks as [1, 4], [4, 4] and [6], whose slowest
+takes 8. This is the linear partition problem, solved by dynamic programming over the chunks. Many
+cuts can have the same slowest chunk, so a second run takes the one with the least sum of squares.
+"""
 
 from collections.abc import Callable, Sequence
 

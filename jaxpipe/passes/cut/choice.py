@@ -1,8 +1,13 @@
-"""Choosing the chunk of every node, from the user's `cut`, the costs and where weights live."""
+"""Choosing the chunk of every node, from the user's `cut`, the costs and where weights live.
+
+Six equal layers on four ranks can be cut between layers, as 2, 2, 1 and 1, or also between a
+layer's attention and its MLP, as about 1.5 each. Each such set of possible cuts is balanced by
+itself, and a finer one wins only if it is faster by its handicap.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -88,9 +93,7 @@ def choose_cut(
         return _by_pins(graph, options, cut, placement)
 
     ranks = max(placement) + 1
-    even = {
-        node: rank for node in graph.nodes if (rank := _even_rank(body, node, ranks)) is not None
-    }
+    even = _even_ranks(body, graph, ranks)
     # Weights that already live on ranks stay there, if some placement has a cut that allows it.
     if cut == "auto" and (current := _current_ranks(graph, even)):
         for other in placements:
@@ -127,8 +130,7 @@ def _best(
         if option.is_narrow and (by_depth := side_by_side(graph, segments, len(placement))):
             segments, is_side_by_side = by_depth, True
         if graph.left_out:
-            kept = ([node for node in each if node not in graph.left_out] for each in segments)
-            segments = list(filter(None, kept))
+            segments = without(segments, graph.left_out)
         if len(segments) < len(placement):
             continue
         matrix = np.ones((len(segments), len(placement)), bool)
@@ -140,6 +142,12 @@ def _best(
             choice = _choice(graph, segments, owners, placement)
             found[choice] = choice.slowest * option.handicap
     return min(found, key=found.__getitem__, default=None)
+
+
+def without(segments: Segments, nodes: Collection[int]) -> Segments:
+    """`segments` without `nodes`, and without those that are then empty."""
+    kept = [[node for node in segment if node not in nodes] for segment in segments]
+    return [segment for segment in kept if segment]
 
 
 def _choice(
@@ -170,7 +178,8 @@ def _by_counts(graph: Graph, counts: Sequence[int], placement: Placement) -> Cho
 def _explain_segments(graph: Graph, segments: Segments) -> str:
     def reads(segment: Sequence[int]) -> str:
         paths = dict.fromkeys(w.path for node in segment for w in graph.nodes[node].weights)
-        return ", ".join([*paths][:3]) + ", ..." * (len(paths) > 3) or "no weight"
+        shown = ", ".join([*paths][:3]) or "no weight"
+        return f"{shown}, ..." if len(paths) > 3 else shown
 
     what = "Each layer is one, and so are the embedding before them and the head after them."
     if graph.marks:
@@ -208,13 +217,16 @@ def _stacked_weight(node: Node) -> Value | None:
     return max(filter(is_weight, stacked), key=lambda value: value.size, default=None)
 
 
-def _even_rank(body: Program, node: Node, ranks: int) -> int | None:
-    """The rank that would hold the layer of `node`, were its stack split evenly over the ranks."""
-    stacked = _stacked_weight(node)
-    if stacked is None or node.layer is None or ranks == 1:
-        return None
-    _, row = stored_as(body, stacked)
-    return None if row % ranks else node.layer % row // (row // ranks)
+def _even_ranks(body: Program, graph: Graph, ranks: int) -> dict[Node, int]:
+    """The rank that would hold each stacked layer, were its stack split evenly over the ranks."""
+    found = {}
+    for node in graph.nodes if ranks > 1 else ():
+        stacked = _stacked_weight(node)
+        if stacked is not None and node.layer is not None:
+            _, layers = stored_as(body, stacked)
+            if layers % ranks == 0:
+                found[node] = node.layer % layers // (layers // ranks)
+    return found
 
 
 def _current_ranks(graph: Graph, even: Mapping[Node, int]) -> dict[Node, int]:

@@ -102,12 +102,11 @@ def _with_one_head(graph: Graph, segments: Segments) -> Segments:
     product on other blocks of tokens.
     """
     nodes = graph.nodes
-    products = {
-        i: position
-        for position, segment in enumerate(segments)
-        for i in segment
-        if nodes[i].weights and _is_heavy(nodes[i])
-    }
+    products = {}  # The position of the segment of each product with a weight.
+    for position, segment in enumerate(segments):
+        for i in segment:
+            if nodes[i].weights and _is_heavy(nodes[i]):
+                products[i] = position
     hidden, output, later = graph.ancestors(products), None, 0.0
     for i in reversed(products):
         if i not in hidden and nodes[i].cost >= later:
@@ -161,10 +160,10 @@ def _leaves_in_place(graph: Graph, middle: Choice, ends: Ends) -> bool:
     An evaluation step then spans too. A train step can't go by this: one that doesn't span may
     also leave its ends split, and would change its plan in the second call.
     """
-    ranks = (middle.placement[chunk] for chunk in middle.chunks)
-    each = zip(graph.nodes, ranks, strict=True)
-    stay = all(weight.rank in (None, rank) for node, rank in each for weight in node.weights)
-    return stay and any(weight.pipe_dim is not None for weight in _weights(graph, ends.nodes))
+    for node, chunk in zip(graph.nodes, middle.chunks, strict=True):
+        if any(weight.rank not in (None, middle.placement[chunk]) for weight in node.weights):
+            return False
+    return any(weight.pipe_dim is not None for weight in _weights(graph, ends.nodes))
 
 
 def _plain_seconds(graph: Graph, choice: Choice, ends: Ends, prices: Prices) -> float:
@@ -184,8 +183,10 @@ def _spanning_seconds(graph: Graph, middle: Choice, ends: Ends, prices: Prices) 
 
 
 def _in_lock_step(choice: Choice, prices: Prices) -> float:
+    """A loop's time. A rank runs each of its chunks on each micro-batch, and has a bubble."""
     ranks = max(choice.placement) + 1
-    return (prices.microbatches * len(choice.placement) / ranks + ranks - 1) * choice.slowest
+    busy = prices.microbatches * len(choice.placement) / ranks
+    return (busy + ranks - 1) * choice.slowest
 
 
 def _with_ends(choice: Choice, ends: Ends) -> Choice:

@@ -1,4 +1,4 @@
-"""A model's segments by their costs alone, to foresee how evenly any number of chunks cuts it."""
+"""Each segment's share of a model's cost, from which a search foresees how evenly it can be cut."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from jaxpipe.frontend.options import Cut
-from jaxpipe.passes.cut.choice import granularities
+from jaxpipe.passes.cut.choice import granularities, without
 from jaxpipe.passes.cut.ends import find_ends
 from jaxpipe.passes.cut.graph import Graph
 from jaxpipe.passes.cut.segments import between
@@ -35,8 +35,7 @@ class Outline:
         def shares(left_out: Collection[int]) -> Shares:
             found = []
             for option in options:
-                each = between(graph, option.positions)
-                kept = filter(None, ([i for i in own if i not in left_out] for own in each))
+                kept = without(between(graph, option.positions), left_out)
                 found.append([sum(nodes[i].cost for i in own) / cost for own in kept])
             return found
 
@@ -62,6 +61,7 @@ class Outline:
         shares = next((x for x in options if len(x) >= chunks), options[-1])
         before = [0.0, *accumulate(shares)]
         low, high = 0.0, before[-1]
+        # A bisection on the share. Each try fills the chunks in turn, as far as that allows.
         for _ in range(20):
             tried, end = (low + high) / 2, 0
             for _ in range(chunks):
