@@ -133,11 +133,13 @@ def _best(
             segments = without(segments, graph.left_out)
         if len(segments) < len(placement):
             continue
+        costs = [sum(graph.nodes[node].cost for node in segment) for segment in segments]
+        if found and min(found.values()) <= option.handicap * sum(costs) / len(placement):
+            continue  # Not even equal chunks would make up for the handicap.
         matrix = np.ones((len(segments), len(placement)), bool)
         for row, segment in zip(matrix, segments, strict=True):
             for node in segment:
                 row &= allowed.get(graph.nodes[node], True)
-        costs = [sum(graph.nodes[node].cost for node in segment) for segment in segments]
         if owners := balance(costs, matrix):
             choice = _choice(graph, segments, owners, placement)
             found[choice] = choice.slowest * option.handicap
