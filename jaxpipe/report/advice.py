@@ -19,7 +19,7 @@ from jaxpipe.report.repeats import REMEDY, WORTH_FLAGGING, find_repeats
 from jaxpipe.report.timing import TimedStep
 from jaxpipe.schedules import Costs, simulate
 from jaxpipe.target.links import Links
-from jaxpipe.target.timer import Charge, total
+from jaxpipe.target.timer import Timing, total
 
 _COPIES = 3
 """A whole weight takes room for itself and its accumulator, and for 16-bit copies of both."""
@@ -66,8 +66,8 @@ class Adviser:
         return tuple(sorted(found, key=lambda each: -each.share))
 
     @cached_property
-    def _charges(self) -> list[Charge]:
-        return [*self.timed.model_charges, *self.timed.optimizer]
+    def _timings(self) -> list[Timing]:
+        return [*self.timed.model_timings, *self.timed.optimizer]
 
     def _idle_ranks(self) -> Iterator[Avoidable]:
         for loop in self.timed.loops:
@@ -106,7 +106,7 @@ class Adviser:
             if reason == "sharded":
                 verb, remedy = "are gathered", self._instead_of_gathers(weights, axes)
             if remedy:
-                exposed = total([charge for charge in self._charges if charge.axes == axes])
+                exposed = total([timing for timing in self._timings if timing.axes == axes])
                 seconds = min(2 * sum(self.transfers[each] for each in group), exposed)
                 what = f"{short(weights)} {verb} over {','.join(axes)}"
                 yield Avoidable(seconds, what, remedy, "")
@@ -130,11 +130,11 @@ class Adviser:
 
     def _gathered_activations(self) -> Iterator[Avoidable]:
         """A gather with its reduce-scatter, as in sequence parallelism, is only an all-reduce."""
-        in_model = self.timed.model_charges
-        for axes in dict.fromkeys(charge.axes for charge in in_model if charge.axes):
-            over = [charge for charge in in_model if charge.axes == axes]
-            gathers = [charge for charge in over if charge.op.name == "all_gather"]
-            scatters = total([charge for charge in over if "scatter" in charge.op.name])
+        in_model = self.timed.model_timings
+        for axes in dict.fromkeys(timing.axes for timing in in_model if timing.axes):
+            over = [timing for timing in in_model if timing.axes == axes]
+            gathers = [timing for timing in over if timing.op.name == "all_gather"]
+            scatters = total([timing for timing in over if "scatter" in timing.op.name])
             weights = sum(
                 time for t, time in self.transfers.items() if self._links.named(t.axes) == axes
             )
@@ -148,11 +148,11 @@ class Adviser:
     def _slow_links(self) -> Iterator[Avoidable]:
         """The model's own all-reduces, as in tensor parallelism, belong within a node."""
         links = self._links
-        sums = [charge for charge in self.timed.model_charges if charge.op.name == "psum"]
-        for axes in dict.fromkeys(charge.axes for charge in sums):
+        sums = [timing for timing in self.timed.model_timings if timing.op.name == "psum"]
+        for axes in dict.fromkeys(timing.axes for timing in sums):
             if links.nodes_spanned(axes) > 1 and self.compilation.target.pipe_axis not in axes:
                 yield _avoidable(
-                    [charge for charge in sums if charge.axes == axes],
+                    [timing for timing in sums if timing.axes == axes],
                     f"the model's all-reduces over {','.join(axes)} cross nodes",
                     f"Make that the mesh's last axis, with at most {links.hardware.node_size} "
                     "devices.",
@@ -161,21 +161,21 @@ class Adviser:
     def _repeated_work(self) -> Iterator[Avoidable]:
         target, groups = self.compilation.target, defaultdict(list)
         unruled = {op.name for op in self.compilation.unruled}
-        for charge in self._charges:
-            layouts = [value.layout for value in (*charge.op.inputs, *charge.op.outputs)]
-            is_heavy = charge.op.is_expensive or charge.op.name in unruled
+        for timing in self._timings:
+            layouts = [value.layout for value in (*timing.op.inputs, *timing.op.outputs)]
+            is_heavy = timing.op.is_expensive or timing.op.name in unruled
             if is_heavy and all(layouts):
                 unused = target.sizes.keys() - {target.pipe_axis}
                 for layout in filter(None, layouts):
                     unused.difference_update(whole_axes(layout.sharded))
-                groups[self._links.named(tuple(unused))].append(charge)
+                groups[self._links.named(tuple(unused))].append(timing)
         found = {}
-        for axes, charges in groups.items():
+        for axes, timings in groups.items():
             found[axes] = _avoidable(
-                charges,
+                timings,
                 f"the devices along {','.join(axes)} all do the same work",
                 "Split the weights or the activations there over those devices.",
-                less=total(charges) / ways(axes, target.sizes),
+                less=total(timings) / ways(axes, target.sizes),
             )
         # Heavy ops after a gather are found both ways.
         for each in find_repeats(self.compilation):
@@ -191,14 +191,14 @@ class Adviser:
             needed = max(needed, _residual_bytes(loop.op.body) / len(peaks) * max(peaks))
         if self.spare is not None and needed < self.spare:
             yield _avoidable(
-                [charge for charge in self._charges if charge.recomputed and not charge.axes],
+                [timing for timing in self._timings if timing.recomputed and not timing.axes],
                 "activations are computed again",
                 "There should be room to keep them: turn remat or jax.checkpoint off.",
             )
 
     def _flattening(self) -> Iterator[Avoidable]:
         yield _avoidable(
-            [charge for charge in self._charges if charge.op.name == "reorder"],
+            [timing for timing in self._timings if timing.op.name == "reorder"],
             "arrays are copied to and from the flattened buffers of unlike ranks",
             "They are flattened to fit in memory. Use span=True, or give the ranks like weights.",
         )
@@ -233,7 +233,7 @@ def _residual_bytes(program: Program) -> float:
     return found
 
 
-def _avoidable(charges: Sequence[Charge], what: str, remedy: str, less: float = 0.0) -> Avoidable:
-    """The time of `charges`, less what would remain of it, at the line of the longest."""
-    longest = max(charges, key=lambda charge: charge.seconds, default=None)
-    return Avoidable(total(charges) - less, what, remedy, longest.op.tag.where if longest else "")
+def _avoidable(timings: Sequence[Timing], what: str, remedy: str, less: float = 0.0) -> Avoidable:
+    """The time of `timings`, less what would remain of it, at the line of the longest."""
+    longest = max(timings, key=lambda timing: timing.seconds, default=None)
+    return Avoidable(total(timings) - less, what, remedy, longest.op.tag.where if longest else "")

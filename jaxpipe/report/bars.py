@@ -52,8 +52,8 @@ def find_bars(step: TimedStep, ranks: int, only_jobs: bool) -> list[Bar]:
 
 def _jobs(loop: TimedLoop, timeline: Timeline, offset: float, only_jobs: bool) -> Iterator[Bar]:
     waits = {}
-    for task, charges in loop.tasks.items():
-        waits[task] = {} if only_jobs else by_cause((x for x in charges if x.axes), "")
+    for task, timings in loop.tasks.items():
+        waits[task] = {} if only_jobs else by_cause((x for x in timings if x.axes), "")
     for rank, job, start, end in timeline.spans:
         name, own = f"{PHASES[job.kind]}, chunk {job.chunk}", waits[Task(job.kind, job.chunk)]
         yield Bar(rank, name, offset + start, offset + end, job)

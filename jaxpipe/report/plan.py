@@ -205,8 +205,8 @@ def _chunks(
     chunks: list[list[Chunk]] = [[] for _ in range(ranks)]
     for number, loop in enumerate(loops):
         costs: Counter[int] = Counter()
-        for task, charges in loop.tasks.items():
-            costs[task.chunk] += round(rate * total(charges))
+        for task, timings in loop.tasks.items():
+            costs[task.chunk] += round(rate * total(timings))
         for index, reading in enumerate(readings[loop.op.number]):
             whole = tuple(paths[leaf] for leaf in sorted(reading.whole))
             layers = {paths[leaf]: tuple(sorted(n)) for leaf, n in sorted(reading.layers.items())}

@@ -19,7 +19,7 @@ from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.timing import time_step
 from jaxpipe.sharding.ops import Reshard
 from jaxpipe.target.target import Target
-from jaxpipe.target.timer import Charge, total
+from jaxpipe.target.timer import Timing, total
 
 WORTH_FLAGGING = 0.05
 """A share of the step's time."""
@@ -44,13 +44,13 @@ class Repeat(NamedTuple):
 
 def find_repeats(compilation: Compilation) -> list[Repeat]:
     target, program = compilation.target, compilation.history["partition"]
-    found: dict[Axes, list[Charge]] = defaultdict(list)
-    for axes, charge in _charges(program, {}, 1.0, target):
-        found[axes].append(charge)
+    found: dict[Axes, list[Timing]] = defaultdict(list)
+    for axes, timing in _timings(program, {}, 1.0, target):
+        found[axes].append(timing)
     repeats = []
-    for axes, charges in found.items():
-        saved = total(charges) * (1 - 1 / ways(axes, target.sizes))
-        longest = max(charges, key=lambda charge: charge.seconds)
+    for axes, timings in found.items():
+        saved = total(timings) * (1 - 1 / ways(axes, target.sizes))
+        longest = max(timings, key=lambda timing: timing.seconds)
         repeats.append(Repeat(axes, saved, longest.op.tag.where))
     return repeats
 
@@ -67,9 +67,9 @@ def warn_of_repeats(compilation: Compilation) -> None:
             warn(f"About {share:.0%} of the step is lost: {each.what}. {REMEDY}", each.where)
 
 
-def _charges(
+def _timings(
     program: Program, given: Mapping[Value, set[str]], runs: float, target: Target
-) -> Iterator[tuple[Axes, Charge]]:
+) -> Iterator[tuple[Axes, Timing]]:
     """The repeated kernels of `program`, whose inputs were gathered over the `given` axes."""
     gathered, groups = dict(given), defaultdict(list)
     for op in program.ops:
@@ -81,7 +81,7 @@ def _charges(
             for body in op.bodies:
                 each = zip(body.inputs, op.body_operands(), strict=False)
                 inner = {value: gathered[outer] for value, outer in each if outer in gathered}
-                yield from _charges(body, inner, runs * trips, target)
+                yield from _timings(body, inner, runs * trips, target)
         if axes and (axes := axes - _used_axes(op) - {target.pipe_axis}):
             gathered |= dict.fromkeys(op.outputs, axes)
             if not (op.bodies or isinstance(op, Collective)):
@@ -93,8 +93,8 @@ def _charges(
         own, kept = set(ops), []
         for op in ops:
             kept += [x for x in op.outputs if x in outputs or not own >= set(program.consumers[x])]
-        for charge in target.timer.charges(Program((*free_values(ops),), (*ops,), (*kept,))):
-            yield named, charge._replace(seconds=runs * max(charge.seconds - latency, 0))
+        for timing in target.timer.timings(Program((*free_values(ops),), (*ops,), (*kept,))):
+            yield named, timing._replace(seconds=runs * max(timing.seconds - latency, 0))
 
 
 def _used_axes(op: Op) -> set[str]:

@@ -18,31 +18,31 @@ from jaxpipe.schedules.table import Urgency
 from jaxpipe.sharding.ops import Guarded
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.target import Target
-from jaxpipe.target.timer import Charge, total
+from jaxpipe.target.timer import Timing, total
 
 HOST_COPIES = "copies to and from the host"
 
 
 @dataclass(frozen=True)
 class TimedLoop:
-    """A loop with the charges of one job of each task. A pipeline has `costs` and a `timeline`."""
+    """A loop with the timings of one job of each task. A pipeline has `costs` and a `timeline`."""
 
     op: Loop
-    tasks: Mapping[Task, Sequence[Charge]]
+    tasks: Mapping[Task, Sequence[Timing]]
     costs: Costs | None = None
     timeline: Timeline | None = None
 
     @property
     def seconds(self) -> float:
-        return self.timeline.duration if self.timeline else total(self.charges)
+        return self.timeline.duration if self.timeline else total(self.timings)
 
     @property
-    def charges(self) -> list[Charge]:
+    def timings(self) -> list[Timing]:
         """Those of all jobs, for the average rank."""
-        loop, found = self.op, list[Charge]()
-        for task, charges in self.tasks.items():
+        loop, found = self.op, list[Timing]()
+        for task, timings in self.tasks.items():
             share = 1 if task.chunk in loop.spanning else 1 / (max(loop.placement) + 1)
-            found += [x._replace(seconds=share * loop.microbatches * x.seconds) for x in charges]
+            found += [x._replace(seconds=share * loop.microbatches * x.seconds) for x in timings]
         return found
 
     @property
@@ -53,11 +53,11 @@ class TimedLoop:
 
 @dataclass(frozen=True)
 class TimedStep:
-    """A step: the model's charges outside any loop, the loops, and the optimizer's charges."""
+    """A step: the model's timings outside any loop, the loops, and the optimizer's timings."""
 
-    model: Sequence[Charge]
+    model: Sequence[Timing]
     loops: Sequence[TimedLoop]
-    optimizer: Sequence[Charge]
+    optimizer: Sequence[Timing]
     pipe_axes: Axes
 
     @property
@@ -65,16 +65,16 @@ class TimedStep:
         return total(self.model) + sum(loop.seconds for loop in self.loops) + total(self.optimizer)
 
     @property
-    def model_charges(self) -> list[Charge]:
-        return list(itertools.chain(self.model, *(loop.charges for loop in self.loops)))
+    def model_timings(self) -> list[Timing]:
+        return list(itertools.chain(self.model, *(loop.timings for loop in self.loops)))
 
     def causes(self) -> dict[str, float]:
         """The average device's seconds by cause. They add up to `seconds`."""
         found = dict.fromkeys(("compute", "recomputation", "idle", "optimizer"), 0.0)
-        parts = [by_cause(self.model_charges, "compute"), by_cause(self.optimizer, "optimizer")]
+        parts = [by_cause(self.model_timings, "compute"), by_cause(self.optimizer, "optimizer")]
         for loop in self.loops:
             if loop.timeline:
-                idle = max(loop.seconds - total(loop.charges) - loop.waiting, 0.0)
+                idle = max(loop.seconds - total(loop.timings) - loop.waiting, 0.0)
                 parts.append({"idle": idle, collectives_over(self.pipe_axes): loop.waiting})
         for part in parts:
             for cause, seconds in part.items():
@@ -86,13 +86,13 @@ def collectives_over(axes: Axes) -> str:
     return f"collectives over {','.join(axes)}"
 
 
-def by_cause(charges: Iterable[Charge], usual: str) -> dict[str, float]:
-    """The seconds of `charges` by cause. `usual` is that of a kernel that repeats nothing."""
+def by_cause(timings: Iterable[Timing], usual: str) -> dict[str, float]:
+    """The seconds of `timings` by cause. `usual` is that of a kernel that repeats nothing."""
     found: dict[str, float] = defaultdict(float)
-    for charge in charges:
-        kernel = "recomputation" if charge.recomputed else usual
-        kernel = HOST_COPIES if isinstance(charge.op, HostCopy) else kernel
-        found[collectives_over(charge.axes) if charge.axes else kernel] += charge.seconds
+    for timing in timings:
+        kernel = "recomputation" if timing.recomputed else usual
+        kernel = HOST_COPIES if isinstance(timing.op, HostCopy) else kernel
+        found[collectives_over(timing.axes) if timing.axes else kernel] += timing.seconds
     return found
 
 
@@ -103,43 +103,43 @@ def time_step(program: Program, target: Target) -> TimedStep:
     trains = any(loop.gradients for loop in loops)
     ends = {*loops, *(op for op in program.ops if op.is_expensive and not trains)}
     in_model = {op.outputs for op in ancestors(program.ops, (), also=ends)}
-    model: list[Charge] = []
-    optimizer: list[Charge] = []
-    for op, charges in _of_slowest_rank(target.timer.by_op(program), target).items():
+    model: list[Timing] = []
+    optimizer: list[Timing] = []
+    for op, timings in _of_slowest_rank(target.timer.by_op(program), target).items():
         is_model = op.outputs in in_model or not ends or op.name == "as_kernel"
-        (model if is_model else optimizer).extend(charges)
+        (model if is_model else optimizer).extend(timings)
     pipe_axes = (target.pipe_axis,) if target.pipe_axis else ()
     return TimedStep(model, [_time_loop(loop, target) for loop in loops], optimizer, pipe_axes)
 
 
-def _of_slowest_rank(charges: dict[Op, list[Charge]], target: Target) -> dict[Op, list[Charge]]:
-    """`charges` without the guarded ops that the slowest rank skips. They run beside its own."""
+def _of_slowest_rank(timings: dict[Op, list[Timing]], target: Target) -> dict[Op, list[Timing]]:
+    """`timings` without the guarded ops that the slowest rank skips. They run beside its own."""
     guarded: dict[Op, Sequence[int]] = {
         op: op.indices
-        for op in charges
+        for op in timings
         if isinstance(op, Guarded) and op.axes == (target.pipe_axis,)
     }
 
     def seconds(rank: int) -> float:
-        return sum(total(charges[op]) for op, ranks in guarded.items() if rank in ranks)
+        return sum(total(timings[op]) for op, ranks in guarded.items() if rank in ranks)
 
     slowest = max(range(target.ranks), key=seconds)
-    return {op: each for op, each in charges.items() if slowest in guarded.get(op, [slowest])}
+    return {op: each for op, each in timings.items() if slowest in guarded.get(op, [slowest])}
 
 
 def _time_loop(loop: Loop, target: Target) -> TimedLoop:
     timer = target.timer
-    tasks: dict[Task, list[Charge]] = defaultdict(list)
+    tasks: dict[Task, list[Timing]] = defaultdict(list)
     if not isinstance(loop, TickLoop):
-        for op, charges in timer.by_op(one_step(loop)).items():
-            tasks[Task("F", 0) if op.tag.chunk is None else Task.of(op)] += charges
+        for op, timings in timer.by_op(one_step(loop)).items():
+            tasks[Task("F", 0) if op.tag.chunk is None else Task.of(op)] += timings
         return TimedLoop(loop, tasks)
 
     for routine in loop.plan.routines:
-        tasks |= dict.fromkeys(routine.tasks, timer.charges(job_program(loop, routine)))
-    for task, charges in tasks.items():
-        if seconds := copy_seconds(loop, task, total(charges), timer):
-            tasks[task] = [*charges, Charge(HostCopy((), (), loop.tag, to_host=True), seconds)]
+        tasks |= dict.fromkeys(routine.tasks, timer.timings(job_program(loop, routine)))
+    for task, timings in tasks.items():
+        if seconds := copy_seconds(loop, task, total(timings), timer):
+            tasks[task] = [*timings, Timing(HostCopy((), (), loop.tag, to_host=True), seconds)]
 
     def by_chunk(kind: Kind) -> tuple[float, ...]:
         return tuple(total(tasks[Task(kind, chunk)]) for chunk in range(len(loop.placement)))

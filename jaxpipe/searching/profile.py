@@ -31,7 +31,7 @@ from jaxpipe.report.products import model_flops
 from jaxpipe.searching.space import Space
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.links import Links
-from jaxpipe.target.timer import Charge
+from jaxpipe.target.timer import Timing
 
 _SHARES = math.inf, 0.2, 0.06
 """For each of the three trials, the share of the budget after which it is left out."""
@@ -203,17 +203,17 @@ class _TermReader:
         loops = program.find(Loop)
         self._add_arguments(loops)
         for loop in loops:
-            for op, charges in timer.by_op(one_step(loop)).items():
+            for op, timings in timer.by_op(one_step(loop)).items():
                 name = "forward" if op.tag.role is Role.FORWARD else "backward"
-                self._add_charges(name, name, charges)
+                self._add_timings(name, name, timings)
             self._add_arrays(loop)
-        outside = timer.charges(program)
+        outside = timer.timings(program)
         if not loops:
-            self._add_charges("backward", "reduction", outside)
+            self._add_timings("backward", "reduction", outside)
             return self._terms
         # What moves weights between these two ranks says nothing of other cuts.
         own = [x for x in outside if x.op.tag.role is Role.OPTIMIZE and not x.axes]
-        self._add_charges("optimizer", "reduction", own)
+        self._add_timings("optimizer", "reduction", own)
         return self._terms
 
     def _split(self, values: Iterable[Value]) -> Axes:
@@ -230,11 +230,11 @@ class _TermReader:
         for value in values:
             self._add(_Term(name, self._split([value])), times * value.nbytes)
 
-    def _add_charges(self, kernels: str, collectives: str, charges: Sequence[Charge]) -> None:
+    def _add_timings(self, kernels: str, collectives: str, timings: Sequence[Timing]) -> None:
         """What hides behind kernels here is taken to hide anywhere."""
         timer, pipe_axis = self._target.timer, self._target.pipe_axis
         others = tuple(axis for axis in self._target.sizes if axis != pipe_axis)
-        for op, seconds, axes, _, runs in charges:
+        for op, seconds, axes, _, runs in timings:
             arrays = (*op.inputs, *op.outputs)
             if not axes:
                 latency = min(seconds, runs * timer.hardware.kernel_latency)

@@ -30,7 +30,7 @@ class Kernel(NamedTuple):
 
     @property
     def main(self) -> Op:
-        """The op that its time is charged to: its product, if it has one."""
+        """The op that its time is put down to: its product, if it has one."""
         return next((op for op in self.ops if op.has(Trait.PRODUCT)), self.root)
 
     @property

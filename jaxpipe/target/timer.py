@@ -3,6 +3,10 @@
 A kernel takes as long as its arithmetic or its traffic to memory, whichever is longer, and a
 latency. On a CPU, a cache may serve some of that traffic, and a product waits for the rest. A
 collective, or a copy to or from host memory, can hide in part behind kernels that don't need it.
+
+Take a matmul of [4096, 4096] by [4096, 4096] in bfloat16, on a chip that does 1e14 operations and
+moves 1e12 bytes in a second. Its arithmetic takes 1.4 ms and its 100 MB take 0.1 ms, so it takes
+1.4 ms. With one row in place of 4096, reading the weight's 34 MB decides. This is a roofline model.
 """
 
 import heapq
@@ -37,7 +41,7 @@ _KERNELS_IN_A_TICK = 4
 """A tick's guards and its look-ups in the tables take about as long as this many kernels."""
 
 
-class Charge(NamedTuple):
+class Timing(NamedTuple):
     """The time of a kernel, or the wait for a collective, over all of its runs in a program.
 
     Attributes:
@@ -54,8 +58,8 @@ class Charge(NamedTuple):
     runs: int = 1
 
 
-def total(charges: Sequence[Charge]) -> float:
-    return sum(charge.seconds for charge in charges)
+def total(timings: Sequence[Timing]) -> float:
+    return sum(timing.seconds for timing in timings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,44 +82,43 @@ class Timer:
         return nbytes / self.hardware.host_bandwidth
 
     def seconds(self, program: Program) -> float:
-        return total(self.charges(program))
+        return total(self.timings(program))
 
-    def charges(self, program: Program, kept: Collection[Value] = ()) -> list[Charge]:
-        return [charge for each in self.by_op(program, kept).values() for charge in each]
+    def timings(self, program: Program, kept: Collection[Value] = ()) -> list[Timing]:
+        return [timing for each in self.by_op(program, kept).values() for timing in each]
 
-    def by_op(self, program: Program, kept: Collection[Value] = ()) -> dict[Op, list[Charge]]:
-        """The charges of one run of `program`, under those of its own ops that they belong to.
+    def by_op(self, program: Program, kept: Collection[Value] = ()) -> dict[Op, list[Timing]]:
+        """The timings of one run of `program`, under those of its own ops that they belong to.
 
         A `cond` counts its slowest branch, and a `while` one step. Micro-batch loops are left out,
         since their time depends on a schedule. For `kept`, see `hits`.
         """
         kernels, cache = fusion_of(program, self.platform).kernels, self.hardware.cache
         cached = hits(program, kernels, cache, kept) if cache else itertools.repeat(0)
-        found = list(map(self._charges, kernels, cached))
+        found = list(map(self._timings, kernels, cached))
         sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
         if sending and (overlap := self.hardware.overlap):
             for i, wait in _waits(kernels, list(map(total, found)), sending).items():
                 [whole] = found[i]
-                found[i] = [
-                    whole._replace(seconds=whole.seconds - overlap * (whole.seconds - wait))
-                ]
+                hidden = overlap * (whole.seconds - wait)
+                found[i] = [whole._replace(seconds=whole.seconds - hidden)]
         return {kernel.main: each for kernel, each in zip(kernels, found, strict=True) if each}
 
-    def _charges(self, kernel: Kernel, hit: int) -> list[Charge]:
+    def _timings(self, kernel: Kernel, hit: int) -> list[Timing]:
         op = kernel.main
         recomputed = op.tag.rematerialized
         if isinstance(op, Constant | Loop) or is_alias(op):
             return []
         if isinstance(op, HostCopy):
-            return [Charge(op, self.host_seconds(op.inputs[0].nbytes))]
+            return [Timing(op, self.host_seconds(op.inputs[0].nbytes))]
         if isinstance(op, Collective) and _sends(op):
             axes, nbytes = self.links.named(op.axes), sum(value.nbytes for value in op.payload)
             seconds = self.links.seconds(op.name, axes, nbytes, self.links.devices(op))
-            return [Charge(op, seconds, axes, recomputed)] if axes else []
+            return [Timing(op, seconds, axes, recomputed)] if axes else []
         if op.bodies:
             trips = op.trips
             return [
-                Charge(x.op, x.seconds * trips, x.axes, recomputed or x.recomputed, x.runs * trips)
+                Timing(x.op, x.seconds * trips, x.axes, recomputed or x.recomputed, x.runs * trips)
                 for x in self._inside(op)
             ]
         stated = work_of(op).nbytes if len(kernel.ops) == 1 else None
@@ -126,15 +129,15 @@ class Timer:
         if self.hardware.cache and op.has(Trait.PRODUCT):
             arithmetic += memory  # It copies its operands into the cache before it multiplies.
         seconds = max(arithmetic, memory + cached / self.hardware.cache_bandwidth)
-        return [Charge(op, seconds + self.hardware.kernel_latency, (), recomputed)]
+        return [Timing(op, seconds + self.hardware.kernel_latency, (), recomputed)]
 
-    def _inside(self, op: Op) -> list[Charge]:
-        """The charges of one trip through the bodies of `op`."""
+    def _inside(self, op: Op) -> list[Timing]:
+        """The timings of one trip through the bodies of `op`."""
         if isinstance(op, Scan):
             body, key = op.body, (self, op.consts, op.carries)
             kept = {*body.inputs[: op.consts + op.carries], *body.outputs[: op.carries]}
-            return body.once(key, lambda: self.charges(one_step(op), kept))
-        each = map(self.charges, op.bodies)
+            return body.once(key, lambda: self.timings(one_step(op), kept))
+        each = map(self.timings, op.bodies)
         return max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
 
     def _arithmetic(self, op: Op) -> float:
@@ -146,12 +149,12 @@ class Timer:
         seconds = work.elementwise / hardware.vector_flops
         if not work.flops:
             return seconds
-        padding = math.prod((n + -n % hardware.tile) / n for n in work.sides)
+        rounded_up = math.prod((n + -n % hardware.tile) / n for n in work.sides)
         # The last wave is half empty on average. A very small product is cut into smaller tiles.
         entries = work.flops / (2 * work.sides[1]) if work.sides else math.inf
         last_wave = min(hardware.wave / 2 / entries, 1)
         rate = hardware.flops * hardware.sustained_flops * self._speed(op)
-        return seconds + work.flops * padding * (1 + last_wave) / rate
+        return seconds + work.flops * rounded_up * (1 + last_wave) / rate
 
     def _speed(self, product: Op) -> float:
         """The speed of a product in its operands' type, relative to one in bfloat16."""
@@ -175,7 +178,8 @@ def _waits(
     """How long the device waits for each collective, by its position among `kernels`.
 
     Collectives run one at a time, each as soon as its operands are ready. Meanwhile the device
-    runs the first kernel in the program's order that waits for nothing.
+    runs the first kernel in the program's order that waits for nothing. So a gather of 3 ms, beside
+    a matmul of 2 ms that doesn't read it, is waited for 1 ms.
     """
     made_by = {value: i for i, kernel in enumerate(kernels) for value in kernel.root.outputs}
     missing = [{made_by[value] for value in kernel.reads if value in made_by} for kernel in kernels]

@@ -156,11 +156,11 @@ class Prices:
         local, latency = self._dry_run.local, self._timer.hardware.kernel_latency
         loop = local.with_bodies(_all_numbered(local.body))
         for ops in ops_by_task(loop.body).values():
-            for op, charges in self._timer.by_op(one_job(loop, ops)).items():
+            for op, timings in self._timer.by_op(one_job(loop, ops)).items():
                 payers = _numbers_of(op)
-                starting = sum(min(each.runs * latency, each.seconds) for each in charges)
+                starting = sum(min(each.runs * latency, each.seconds) for each in timings)
                 for number in payers:
-                    seconds[number] += total(charges) / len(payers)
+                    seconds[number] += total(timings) / len(payers)
                     latencies[number] += starting / len(payers)
         return seconds, latencies
 

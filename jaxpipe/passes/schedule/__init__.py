@@ -49,19 +49,19 @@ class _Bodies:
 
     @cached_property
     def unsplit(self) -> Program:
-        return self._thinned(self.rough.loop.body, Role.FORWARD, Role.BACKWARD)
+        return self._with_small_stash(self.rough.loop.body, Role.FORWARD, Role.BACKWARD)
 
     @cached_property
     def split(self) -> Program:
         body = split_backward(self.unsplit, self.rough.loop.gradients, self.rough.loop.spanning)
-        return self._thinned(body, Role.WEIGHT_GRADIENT)
+        return self._with_small_stash(body, Role.WEIGHT_GRADIENT)
 
     def of(self, table: Table) -> Program:
         return self.split if table.splits_backward else self.unsplit
 
-    def _thinned(self, body: Program, *roles: Role) -> Program:
-        scales = StashPrices(self.rough.nbytes, self.rough.compilation.target.timer)
-        return shrink_stashes(body, self.rough.loop.shared_inputs, roles, scales)
+    def _with_small_stash(self, body: Program, *roles: Role) -> Program:
+        prices = StashPrices(self.rough.nbytes, self.rough.compilation.target.timer)
+        return shrink_stashes(body, self.rough.loop.shared_inputs, roles, prices)
 
 
 def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop:
