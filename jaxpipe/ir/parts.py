@@ -16,7 +16,7 @@ from jax import lax
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes
 
 
-class Part(str):
+class SubAxis(str):
     """One digit of a device's index along `axis`: `index // stride % size`.
 
     It is a name like any axis's. As in Shardy, "model:(2)4" has size 4, and comes after parts whose
@@ -46,7 +46,7 @@ class Part(str):
 
 def whole_axis(axis: str) -> str:
     """The mesh axis that `axis` is a part of, or is."""
-    return axis.axis if isinstance(axis, Part) else axis
+    return axis.axis if isinstance(axis, SubAxis) else axis
 
 
 def whole_axes(axes: Iterable[str]) -> Axes:
@@ -55,11 +55,11 @@ def whole_axes(axes: Iterable[str]) -> Axes:
 
 def with_parts(sizes: Sizes, axis: str, first: int) -> Sizes:
     """`sizes`, with two parts in place of `axis`. The more significant one has the size `first`."""
-    before, stride = (axis.before, axis.stride) if isinstance(axis, Part) else (1, 1)
+    before, stride = (axis.before, axis.stride) if isinstance(axis, SubAxis) else (1, 1)
     second, name = sizes[axis] // first, whole_axis(axis)
     parts = (
-        Part.of(name, before, first, stride * second),
-        Part.of(name, before * first, second, stride),
+        SubAxis.of(name, before, first, stride * second),
+        SubAxis.of(name, before * first, second, stride),
     )
     found: dict[str, int] = {}
     for old, size in sizes.items():
@@ -85,7 +85,7 @@ def coarsened(axes: Sequence[str]) -> Axes:
     found: list[str] = []
     before = 1
     for i, axis in enumerate(axes):
-        part = axis if isinstance(axis, Part) else Part.of(axis, 1, 1, 1)
+        part = axis if isinstance(axis, SubAxis) else SubAxis.of(axis, 1, 1, 1)
         if part.before != before or (before > 1 and whole_axis(axes[i - 1]) != part.axis):
             break
         before = before * part.size if part.stride > 1 else 1
@@ -120,7 +120,7 @@ def groups_over(axes: Axes) -> tuple[Axes, list[list[int]] | None]:
     for axis in axes:
         name = whole_axis(axis)
         size, stride = (
-            (axis.size, axis.stride) if isinstance(axis, Part) else (max(places[name]) + 1, 1)
+            (axis.size, axis.stride) if isinstance(axis, SubAxis) else (max(places[name]) + 1, 1)
         )
         digit = places[name] // stride % size
         member, places[name] = member * size + digit, places[name] - digit * stride
@@ -130,7 +130,7 @@ def groups_over(axes: Axes) -> tuple[Axes, list[list[int]] | None]:
 
 def axis_size(axes: Iterable[str]) -> int:
     """`lax.axis_size`, for parts too."""
-    return math.prod(x.size if isinstance(x, Part) else lax.axis_size(x) for x in axes)
+    return math.prod(x.size if isinstance(x, SubAxis) else lax.axis_size(x) for x in axes)
 
 
 def axis_index(axes: Axes) -> Any:
@@ -140,6 +140,6 @@ def axis_index(axes: Axes) -> Any:
     index: Any = 0
     for axis in axes:
         digit = lax.axis_index(whole_axis(axis))
-        digit = digit // axis.stride % axis.size if isinstance(axis, Part) else digit
+        digit = digit // axis.stride % axis.size if isinstance(axis, SubAxis) else digit
         index = index * axis_size([axis]) + digit
     return index

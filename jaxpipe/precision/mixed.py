@@ -21,18 +21,18 @@ from jaxpipe.precision.kinds import input_kind
 from jaxpipe.precision.policy import Policy
 from jaxpipe.precision.retype import read, retype_inside
 
-Arguments = ParamSpec("Arguments")
+Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
 
 def autocast(
-    fn: Callable[Arguments, Returned],
+    fn: Callable[Parameters, Returned],
     dtype: DTypeLike,
     *,
     level: str = "O1",
     allow: Iterable[str | Primitive] = (),
     deny: Iterable[str | Primitive] = (),
-) -> Callable[Arguments, Returned]:
+) -> Callable[Parameters, Returned]:
     """`fn` in mixed precision. Its results, and the gradients of its arguments, keep their types.
 
     Only float32 is lowered. Exponentials, logarithms, powers and sums stay in float32, and with
@@ -60,7 +60,7 @@ def autocast(
     policy = Policy.parse(dtype, level, allow, deny)
 
     @functools.wraps(fn, updated=())
-    def mixed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+    def mixed(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
         leaves, tree = jax.tree.flatten((args, kwargs))
         leaves = [jnp.asarray(leaf) if _is_array(leaf) else leaf for leaf in leaves]
         returned: list[Any] = []

@@ -12,7 +12,7 @@ from jax import lax
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.ops import Collective
-from jaxpipe.ir.parts import Part, whole_axes
+from jaxpipe.ir.parts import SubAxis, whole_axes
 from jaxpipe.ir.program import Op, Tag, Value
 from jaxpipe.ir.rewrite import as_body
 from jaxpipe.sharding.moves import all_reduce, apply, apply_together, permute
@@ -85,7 +85,7 @@ class Reshard(Collective):
         return Reshard(tuple(inputs), tuple(outputs), tag, name=name, axes=axes, moves=tuple(moves))
 
     def devices(self, sizes: Sizes) -> int:
-        return math.prod(x.size if isinstance(x, Part) else sizes[x] for x in self.moves[0].axes)
+        return math.prod(x.size if isinstance(x, SubAxis) else sizes[x] for x in self.moves[0].axes)
 
     def all_reduce(self, x: Any, axes: Axes, combine: str) -> Any:
         return all_reduce(x, axes, combine)
