@@ -252,7 +252,11 @@ class _Ticks:
             mine[_JOBS_DONE] += 1
             return [mine[key] for key in keys]
 
-        written = self.guard(due, run, row.entries, [state[key] for key in keys])
+        entries, platform = row.entries, self.plan.platform
+        if platform.is_cpu and not platform.guards_with_while:
+            # Inside the guard, XLA would fuse the slices into kernels that are otherwise equal.
+            entries = jnp.unstack(entries)
+        written = self.guard(due, run, entries, [state[key] for key in keys])
         state.update(zip(keys, written, strict=True))
 
     def accumulated(self, state: State, position: int) -> Any:
