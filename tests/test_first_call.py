@@ -31,8 +31,10 @@ def compiled():
     jax.monitoring.unregister_event_duration_listener(note)
 
 
-def decorated(traces):
-    @jp.parallelize(jp.make_mesh(pipe=2, data=2), in_specs=(None, None, P("data")), microbatches=2)
+def decorated(traces, mesh=None):
+    mesh = mesh or jp.make_mesh(pipe=2, data=2)
+
+    @jp.parallelize(mesh, in_specs=(None, None, P("data")), microbatches=2)
     def train(params, state, batch):
         traces.append(1)
         updates, state = ADAM.update(jax.grad(mlp_loss)(params, batch), state)
@@ -51,6 +53,24 @@ def test_two_calls_trace_and_compile_one_program(way, compiled):
         *state, _ = step.place(*state, BATCH)
     step(*step(*state, BATCH), BATCH)
     assert (traces, compiled) == ([1], ["jit(train)"])
+
+
+def test_on_an_explicit_mesh_a_placed_batch_needs_no_second_program(compiled):
+    params, traces = mlp([8] * 5), []
+    step = decorated(traces, jax.make_mesh((2, 2), ("pipe", "data")))
+    state = jax.tree.map(np.asarray, (params, ADAM.init(params)))
+    want = state
+    for _ in range(4):
+        want = jax.jit(step.__wrapped__)(*want, BATCH)
+    compiled.clear()
+    *state, placed = step.place(*state, BATCH)
+    for batch in placed, BATCH:
+        state = step(*state, batch)
+    traces.clear()
+    for batch in placed, BATCH:
+        state = step(*state, batch)
+    assert (traces, compiled) == ([], ["jit(train)"])
+    assert_close(state, want)
 
 
 def split_keys(count):

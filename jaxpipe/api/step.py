@@ -4,18 +4,19 @@ import functools
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxpipe.api.stages import Lowered
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.marked import static_and_donated
 from jaxpipe.frontend.meshes import ambient_choices, specs_in_types, trace_under, under_mesh
 from jaxpipe.frontend.options import Cut, Gather, Options, Remat, Span
-from jaxpipe.frontend.tracing import Call, describe_call, with_arguments
+from jaxpipe.frontend.tracing import Call, describe_call, trace_step, with_arguments
 from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.program import gc_paused
 from jaxpipe.passes import compile_step
 from jaxpipe.report import Plan, make_plan
 from jaxpipe.report.repeats import warn_of_repeats
@@ -136,6 +137,38 @@ def parallelize(
     return lambda fn: Step(fn, options)
 
 
+class _Known(NamedTuple):
+    """An executable, and the arguments that it has served.
+
+    Attributes:
+      layouts: Those of the leaves when it was made.
+      specs: The Explicit axes in the leaves' types, with which the step traces to its program.
+    """
+
+    executable: Executable
+    layouts: Sequence[Layout | None]
+    specs: Sequence[PartitionSpec]
+
+    def takes(self, call: Call, leaves: Sequence[Any]) -> bool:
+        """Whether each leaf is where the executable wants it, off the mesh, or as it was then."""
+        if not self.executable.takes_memories(call):
+            return False
+        compilation = self.executable.compilation
+        target, wanted = compilation.target, compilation.input_layouts
+        shardings = self.executable.shardings if isinstance(target.mesh, Mesh) else wanted
+        for i, leaf in enumerate(leaves):
+            if getattr(leaf, "sharding", None) is shardings[i]:  # This is quick, and usual.
+                continue
+            if target.layout(leaf) not in (None, self.layouts[i], wanted[i]):
+                return False
+        return True
+
+    def was_traced_with(self, specs: Sequence[PartitionSpec]) -> bool:
+        """Whether the leaves' types have these `specs`, but for state that is fed back."""
+        changed = {i for i, spec in enumerate(specs) if spec != self.specs[i]}
+        return not changed or changed.issubset(self.executable.compilation.successors.values())
+
+
 class Step:
     """A step on a mesh, as `parallelize` makes it. It compiles once for each type of call.
 
@@ -158,9 +191,8 @@ class Step:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
         self._static, _ = static_and_donated(fn, options)
-        # The most recently used come last. See `_serves` for the layouts.
-        self._known: OrderedDict[Call, deque[tuple[Sequence[Layout | None], Executable]]]
-        self._known = OrderedDict()
+        # The most recently used come last.
+        self._known: OrderedDict[Call, deque[_Known]] = OrderedDict()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the step, after compiling it and moving its arguments if that is needed.
@@ -304,41 +336,39 @@ class Step:
 
     def _executable(self, args: Sequence[Any], kwargs: Any) -> tuple[Executable, Call, list[Any]]:
         """The executable for these arguments, made if none serves, with their types and leaves."""
-        options = self._options
         call, leaves = describe_call(self._fn, args, kwargs, self._static)
+        target = self._options.target
         known = self._known.get(call, deque(maxlen=_MOST_PLACEMENTS))
-        for first_seen, executable in known:
-            if executable.takes_memories(call) and self._serves(executable, first_seen, leaves):
-                break
-        else:
-            executable = Executable(compile_step(self._fn, call, leaves, options))
-            warn_of_repeats(executable.compilation)
-            known.append((list(map(options.target.layout, leaves)), executable))
+        specs = specs_in_types(leaves, target)
+        fitting = [each for each in known if each.takes(call, leaves)]
+        found = next((each for each in fitting if each.was_traced_with(specs)), None)
+        if found is None:
+            if found := self._with_equal_trace(fitting, call, specs):
+                found = found._replace(specs=specs)
+            else:
+                executable = Executable(compile_step(self._fn, call, leaves, self._options))
+                warn_of_repeats(executable.compilation)
+                found = _Known(executable, list(map(target.layout, leaves)), specs)
+            known.append(found)
             self._known[call] = known
         self._known.move_to_end(call)
         if len(self._known) > _MOST_CALLS:
             self._known.popitem(last=False)
-        return executable, call, leaves
+        return found.executable, call, leaves
 
-    def _serves(
-        self, executable: Executable, first_seen: Sequence[Layout | None], leaves: Sequence[Any]
-    ) -> bool:
-        """Whether `executable` can take `leaves`, so that no new one is needed.
+    def _with_equal_trace(
+        self, fitting: Sequence[_Known], call: Call, specs: Sequence[PartitionSpec]
+    ) -> _Known | None:
+        """Which of `fitting` has the program that the step traces to, with `specs` in its types.
 
-        Each leaf must be where the executable wants it, or off the mesh, or in its layout of
-        `first_seen`, which it had when the executable was made. A step can read the Explicit axes
-        in a leaf's type, so those must be as they were, unless the leaf is state that is fed back.
+        On an Explicit mesh, a batch has another type once it is placed. A step could read that, so
+        it is traced again. Most don't, and need not be planned and compiled again.
         """
-        target, compilation = self._options.target, executable.compilation
-        state = set(compilation.successors.values())
-        for i, spec in enumerate(specs_in_types(leaves, target)):
-            if spec != compilation.traced.specs[i] and i not in state:
-                return False
-        wanted = compilation.input_layouts
-        shardings = executable.shardings if isinstance(target.mesh, Mesh) else wanted
-        for i, leaf in enumerate(leaves):
-            if getattr(leaf, "sharding", None) is shardings[i]:  # This is quick, and usual.
-                continue
-            if target.layout(leaf) not in (None, first_seen[i], wanted[i]):
-                return False
-        return True
+        if not fitting:
+            return None
+        with self._options.target.platform.entered(), gc_paused():
+            traced = trace_step(self._fn, call, self._options, specs)
+            for each in fitting:
+                if traced.computes_as(each.executable.compilation.traced):
+                    return each
+        return None

@@ -17,6 +17,7 @@ from jaxpipe.frontend.marked import ArgumentKey, Marked
 from jaxpipe.frontend.meshes import Ambient, ambient_choices, trace_under
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.settings import Settings, current_settings, is_debugging
+from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.memories import HOST_KIND, copied, is_host_type, is_offload
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
@@ -100,21 +101,28 @@ class Traced:
     """A step as a program on flat arrays.
 
     Attributes:
+      program: The step, with its layers rolled if that has been done.
+      as_written: The step with each layer's own ops. It has the same inputs and outputs.
       leaves: What each input of the program is.
       result_tree: The structure of the step's result, whose leaves are the program's outputs.
       mesh: The ambient mesh of the trace. Whatever traces parts of the program again needs it too.
-      specs: The Explicit axes in each input's type, or nothing if the mesh has none.
       host_inputs: The positions of the inputs that the program takes in host memory.
       host_outputs: Those of the outputs that it returns there.
     """
 
     program: Program
+    as_written: Program
     leaves: Sequence[Leaf]
     result_tree: Structure
     mesh: AbstractMesh | None
-    specs: Sequence[PartitionSpec]
     host_inputs: frozenset[int]
     host_outputs: frozenset[int]
+
+    def computes_as(self, other: "Traced") -> bool:
+        """Whether two traces of one type of call gave the same step. False may mean unknown."""
+        if (self.result_tree, self.host_inputs) != (other.result_tree, other.host_inputs):
+            return False
+        return program_signature(self.as_written) == program_signature(other.as_written)
 
 
 def trace_step(
@@ -126,7 +134,7 @@ def trace_step(
     built there, and the second call needs no new program.
     """
     choices = ambient_choices(options.target, specs)
-    traced, ambient = _trace(fn, call, call.in_host, options, specs, choices)
+    traced, ambient = _trace(fn, call, call.in_host, options, choices)
     if not traced.host_outputs:
         return traced
     successors = find_successors(traced.program, call.tree, traced.result_tree, scalars=True)
@@ -134,7 +142,7 @@ def trace_step(
     if in_host == call.in_host:
         return traced
     try:
-        again, _ = _trace(fn, call, in_host, options, specs, [ambient])
+        again, _ = _trace(fn, call, in_host, options, [ambient])
     except (TypeError, ValueError):  # The step doesn't fetch it, so it can't be fed back as it is.
         return traced
     return again if again.host_outputs == traced.host_outputs else traced
@@ -145,7 +153,6 @@ def _trace(
     call: Call,
     in_host: frozenset[int],
     options: Options,
-    specs: Sequence[PartitionSpec],
     choices: Sequence[Ambient],
 ) -> tuple[Traced, Ambient]:
     """`trace_step`, with the leaves at the positions `in_host` typed as in host memory."""
@@ -175,7 +182,7 @@ def _trace(
         )
     program, tree = _with_constants_on_host(program), jax.tree.structure(result)
     host_outputs = frozenset(i for i, flag in enumerate(outputs) if flag)
-    return Traced(program, leaves, tree, ambient.mesh, specs, in_host, host_outputs), ambient
+    return Traced(program, program, leaves, tree, ambient.mesh, in_host, host_outputs), ambient
 
 
 def _is_in_host(leaf: Any) -> bool:
