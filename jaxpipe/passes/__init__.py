@@ -33,8 +33,8 @@ from jaxpipe.passes import (
     trace,
 )
 from jaxpipe.passes.compilation import Compilation, Fact
-from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.cut.prices import DryRun
+from jaxpipe.passes.cut.shares import SegmentShares
 from jaxpipe.passes.facts import check_facts
 from jaxpipe.passes.room import fastest_that_fits, most_room
 from jaxpipe.passes.rough import Rough
@@ -119,10 +119,10 @@ def compile_step(
             )
 
 
-def outline_of(compilation: Compilation, loop: Loop) -> Outline:
+def segment_shares(compilation: Compilation, loop: Loop) -> SegmentShares:
     """The segments of a `loop` of a step that is compiled as far as the trace pass."""
     with compilation.target.platform.entered(), under_mesh(compilation.traced.mesh):
-        return cut.outline(compilation, loop, _dry_run)
+        return cut.segment_shares(compilation, loop, _dry_run)
 
 
 def _start(

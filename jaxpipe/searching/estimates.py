@@ -113,7 +113,7 @@ class Estimator:
         self.space, self.profile, self._hardware = space, profile, space.request.hardware
         self._mesh, self._gathers = cache(self._make_mesh), cache(self._time_gathers)
         self._timer = cache(lambda sizes: space.planner.neutral(dict(sizes), None).target.timer)
-        self._slowest = cache(space.outline.slowest if space.outline else lambda *_: 1.0)
+        self._slowest = cache(space.segments.slowest if space.segments else lambda *_: 1.0)
 
     def _make_mesh(self, sizes: tuple[tuple[str, int], ...], count: int | None) -> _Mesh:
         space, timer = self.space, self._timer(sizes)
@@ -138,10 +138,11 @@ class Estimator:
 
     def moves_layers(self, setting: Setting) -> bool:
         """Whether stacked layers must travel to the ranks that run them, in every step."""
-        ranks, outline = self._mesh(setting.sizes, setting.microbatches).ranks, self.space.outline
-        if not (outline and outline.stacked and ranks > 1):
+        ranks, segments = self._mesh(setting.sizes, setting.microbatches).ranks, self.space.segments
+        if not (segments and segments.stacked and ranks > 1):
             return False
-        return chunks_of(setting.schedule, ranks, setting.chunks) > 1 or outline.stacked % ranks > 0
+        chunks = chunks_of(setting.schedule, ranks, setting.chunks)
+        return chunks > 1 or segments.stacked % ranks > 0
 
     def estimate(self, setting: Setting) -> Estimate:
         mesh = self._mesh(setting.sizes, setting.microbatches)
@@ -196,9 +197,9 @@ class Estimator:
         seconds = _rounds(ranks, split.chunks, count, split.schedule) * one_round + after_loop
         if split.moves_layers:
             seconds += mesh.moving_layers / split.fsdp
-        if split.spans and self.space.outline:
+        if split.spans and self.space.segments:
             # Each of the two ends meets its neighbour twice, forward and backward.
-            seconds += count * (work * self.space.outline.ends / ranks + 4 * mesh.broadcast)
+            seconds += count * (work * self.space.segments.ends / ranks + 4 * mesh.broadcast)
         return seconds
 
     def _memory_beside_state(self, setting: Setting, mesh: _Mesh, split: _Split) -> float:

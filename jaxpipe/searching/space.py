@@ -16,7 +16,7 @@ from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Value
-from jaxpipe.passes import outline_of
+from jaxpipe.passes import segment_shares
 from jaxpipe.passes.batch import batch_inputs, likeliest_batch, state_arguments
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report import names
@@ -46,7 +46,7 @@ class Space:
       state_axes: Those that the specs of other arguments name.
       axes: All axes, with those last that need the fastest links.
       own_microbatches: Their number, if the step makes its own loop.
-      outline: The model's segments, or None if the step can't have a loop.
+      segments: The model's segments, or None if the step can't have a loop.
       obstacle: The error that keeps the step from having several micro-batches, if any does.
     """
 
@@ -61,11 +61,11 @@ class Space:
         self.rows, self.row_axes, self.batch_axes, self.state_axes = _batch(traced, loop)
         pipe = [axis for axis in self.request.axes if axis == self.request.pipe_axis]
         self.axes = tuple(dict.fromkeys((*pipe, *self.batch_axes, *self.request.axes)))
-        outlines = {each: outline_of(traced, each) for each in loops}
-        self.outline = outlines[loop] if loop else None
+        of_loops = {each: segment_shares(traced, each) for each in loops}
+        self.segments = of_loops[loop] if loop else None
         # Ranks need a segment of every loop. One rank takes any loop whole.
-        self._most_chunks = max(self.outline.most_chunks, 1) if self.outline else 1
-        self._most_in_all = max(min((x.most_chunks for x in outlines.values()), default=1), 1)
+        self._most_chunks = max(self.segments.most_chunks, 1) if self.segments else 1
+        self._most_in_all = max(min((x.most_chunks for x in of_loops.values()), default=1), 1)
         self._pipelines = cache(self._pipelines_on)
         self._conflicts: list[JaxpipeError | None] = []
 
@@ -137,7 +137,7 @@ class Space:
     def counts(self, sizes: Sizes) -> Sequence[int | None]:
         """The values of `microbatches` to try on a mesh."""
         fixed = self.request.fixed
-        if "microbatches" in fixed or self.own_microbatches or not self.outline:
+        if "microbatches" in fixed or self.own_microbatches or not self.segments:
             return [fixed.get("microbatches")]
         if isinstance(fixed.get("schedule"), Schedule):
             return [fixed["schedule"].microbatches]
@@ -151,9 +151,9 @@ class Space:
         """The error for a space without a setting."""
         if self._conflicts and all(self._conflicts):
             return cast(JaxpipeError, self._conflicts[0])
-        request, outline = self.request, self.outline
+        request, segments = self.request, self.segments
         limits = [f"{axis} may be {sorted(each)}" for axis, each in request.sizes.items()]
-        if outline:
+        if segments:
             limits.append(f"the model has {names.count(self._most_in_all, 'segment')}")
         given = [name for name in ("schedule", "chunks", "cut") if name in request.fixed]
         limits += [f"you fixed {' and '.join(given)}"] if given else []
@@ -169,10 +169,10 @@ class Space:
 
     def _pipelines_on(self, ranks: int, has_loop: bool) -> list[_Pipelining]:
         """On one rank, chunks only say which parts of the model are rematerialized together."""
-        outline, fixed = self.outline, self.request.fixed
+        segments, fixed = self.segments, self.request.fixed
         most = min(_MOST_CHUNKS, self._most_chunks // ranks) if has_loop else 1
         most = max(most, 2) if "schedule" in fixed else most  # A V shape takes no other number.
-        spans = (False, True) if ranks > 1 and outline and outline.has_ends else (False,)
+        spans = (False, True) if ranks > 1 and segments and segments.has_ends else (False,)
         remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
         found: list[_Pipelining] = []
         for chunks in self._choices("chunks", *range(1, most + 1)):

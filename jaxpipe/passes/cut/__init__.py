@@ -34,7 +34,6 @@ from jaxpipe.passes.cut.ends import choose_with_ends
 from jaxpipe.passes.cut.forward import forward_pass, mirrored_steps, weights_of_gradients
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import unroll_outer_scans
-from jaxpipe.passes.cut.outline import Outline
 from jaxpipe.passes.cut.prices import DryRun, Prices, numbered
 from jaxpipe.passes.cut.recomputed import (
     find_originals,
@@ -42,6 +41,7 @@ from jaxpipe.passes.cut.recomputed import (
     with_plain_routes,
     with_shared_weights,
 )
+from jaxpipe.passes.cut.shares import SegmentShares
 from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
 from jaxpipe.passes.cut.tails import lift_tail
 
@@ -80,11 +80,11 @@ def run(compilation: Compilation, dry_run: CompileDry) -> Compilation:
     return compilation.with_program(without_aliases(program))
 
 
-def outline(compilation: Compilation, loop: Loop, dry_run: CompileDry) -> Outline:
+def segment_shares(compilation: Compilation, loop: Loop, dry_run: CompileDry) -> SegmentShares:
     """The segments of a `loop` that this pass has yet to cut."""
     loss, how = _loss_of(compilation, loop, chunks=2), compilation.options.cut
     graph = _graph_of(compilation, loss, how)
-    return Outline.of(graph.priced(_prices(compilation, loop, loss, graph, dry_run).of), how)
+    return SegmentShares.of(graph.priced(_prices(compilation, loop, loss, graph, dry_run).of), how)
 
 
 def _origins(compilation: Compilation) -> dict[Value, Origin]:

@@ -11,28 +11,28 @@ from jaxpipe.passes.cut.ends import find_ends
 from jaxpipe.passes.cut.graph import Graph
 from jaxpipe.passes.cut.segments import between
 
-Shares = Sequence[Sequence[float]]
+_ByGranularity = Sequence[Sequence[float]]
 """For each set of possible cuts, coarsest first, each segment's share of the model's cost."""
 
 
 @dataclass(frozen=True)
-class Outline:
+class SegmentShares:
     """The segments of the `whole` model, and of its `middle`, which lacks the ends that may span.
 
     Attributes:
       stacked: The number of layers that are in scans over stacked weights.
     """
 
-    whole: Shares
-    middle: Shares
+    whole: _ByGranularity
+    middle: _ByGranularity
     stacked: int
 
     @staticmethod
-    def of(graph: Graph, cut: Cut) -> "Outline":
+    def of(graph: Graph, cut: Cut) -> "SegmentShares":
         nodes, options = graph.nodes, granularities(graph, cut)
         cost = sum(node.cost for node in nodes) or 1.0
 
-        def shares(left_out: Collection[int]) -> Shares:
+        def shares(left_out: Collection[int]) -> _ByGranularity:
             found = []
             for option in options:
                 kept = without(between(graph, option.positions), left_out)
@@ -40,7 +40,7 @@ class Outline:
             return found
 
         stacked = sum(bool(node.stacked_inputs) for node in nodes)
-        return Outline(shares(()), shares(find_ends(graph, 2).nodes), stacked)
+        return SegmentShares(shares(()), shares(find_ends(graph, 2).nodes), stacked)
 
     @property
     def has_ends(self) -> bool:
