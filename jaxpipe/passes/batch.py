@@ -27,9 +27,12 @@ def batch_inputs(compilation: Compilation) -> list[Value]:
         return [v for v in program.inputs if v in sources and v.ndim and v.shape[0] in rows]
 
     # Floats count if their rows are sharded. Integers, such as tokens, count however they are.
-    sharded = set()
+    sharded, widths = set(), {value.shape[-1] for value in program.inputs if value.ndim > 1}
     for i, layout in enumerate(compilation.requested_inputs):
-        if layout and any(layout.dims[:1] if program.inputs[i].is_inexact else layout.dims):
+        value = program.inputs[i]
+        if value.is_inexact and value.ndim == 1 and value.size in widths:
+            continue  # It is a bias or a scale.
+        if layout and any(layout.dims[:1] if value.is_inexact else layout.dims):
             sharded.add(compilation.traced.leaves[i].argument)
     return likeliest_batch(compilation, sharded)
 
