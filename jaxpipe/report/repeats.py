@@ -15,6 +15,7 @@ from jaxpipe.ir.ops import Collective, ShardMap
 from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import free_values
+from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.timing import time_step
 from jaxpipe.sharding.ops import Reshard
@@ -73,7 +74,9 @@ def _timings(
     """The repeated kernels of `program`, whose inputs were gathered over the `given` axes."""
     gathered, groups = dict(given), defaultdict(list)
     for op in program.ops:
-        axes = set[str]().union(*(gathered.get(value, ()) for value in op.inputs))
+        # A gathered bias is only broadcast, and isn't why the activations are whole.
+        least = op.outputs[0].size if op.has(Trait.ELEMENTWISE) else 0
+        axes = set[str]().union(*(gathered.get(v, ()) for v in op.inputs if v.size >= least))
         if isinstance(op, Reshard) and op.name == "all_gather":
             axes.update(op.axes)
         if op.bodies and not isinstance(op, ShardMap):
