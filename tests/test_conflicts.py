@@ -85,6 +85,79 @@ def test_a_reshard_comes_before_a_head_that_widens():
     assert moved(step, *args) <= args[0].size + 1
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_reshard_comes_before_a_head_that_widens_in_a_loop_too(ranks, plain):
+    def loss_fn(p, batch):
+        x, target = batch
+        h = jp.shard(jp.boundary(jnp.tanh(x @ p["first"])), P("x"))
+        return jnp.mean((h @ p["head"] - target) ** 2)
+
+    params = {"first": normal(0, 2, 2), "head": normal(1, 2, 64)}
+    args = params, (normal(2, 8, 64, 2), normal(3, 8, 64, 64))
+    mesh = jp.make_mesh(pipe=ranks, x=4)
+    options = {"in_specs": (P(), P(None, "x")), "microbatches": 2 if plain else None}
+    step, _ = check(trained(loss_fn, "whole" if plain else "loop"), mesh, *args, **options)
+    assert moved(step, *args) <= args[1][0].size
+
+
+def sent(fn, sizes, *args, **options):
+    """The bytes that a device sends in a step."""
+    mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return sum(jp.parallelize(mesh, **options)(fn).plan(*args).sent.values())
+
+
+def layer_norm(x, scale, bias):
+    return jax.nn.standardize(x) * scale + bias
+
+
+AROUND_A_LAYER_NORM = {
+    "alone": lambda x, scale, bias, w: layer_norm(x, scale, bias),
+    "product": lambda x, scale, bias, w: layer_norm(x, scale, bias) @ w,
+    "gradient": jax.grad(lambda x, scale, bias, w: jnp.sum(layer_norm(x, scale, bias) ** 2)),
+}
+
+
+@pytest.mark.parametrize("hardware", [None, "h100"])
+@pytest.mark.parametrize("result", [None, P("data")], ids=["free", "pinned"])
+@pytest.mark.parametrize("name", AROUND_A_LAYER_NORM)
+def test_a_bias_that_alone_is_split_on_its_axis_is_all_that_moves(name, result, hardware):
+    x, vector, w = (jax.ShapeDtypeStruct(s, "f4") for s in ((64, 32, 3072), (3072,), (3072, 3072)))
+    options = {"in_specs": (P("data"), P(), P("model"), P()), "out_specs": result}
+    fn, sizes = AROUND_A_LAYER_NORM[name], {"data": 2, "model": 2}
+    assert sent(fn, sizes, x, vector, vector, w, hardware=hardware, **options) <= 4 * vector.size
+
+
+@pytest.mark.parametrize("hardware", [None, "h100"])
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("loss", ["integer", "one_hot"])
+@pytest.mark.parametrize(
+    "specs",
+    [(P("x"), P(None, "x")), (P(None, "x"), P("x")), (P(None, None, "x"), P("x"))],
+    ids=["rows", "positions", "vocabulary"],
+)
+def test_logits_stay_if_their_softmax_is_returned_too(specs, loss, pinned, hardware):
+    def fn(logits, labels):
+        return jax.nn.softmax(logits), LOSSES[loss](logits, labels)
+
+    args = jax.ShapeDtypeStruct((8, 1024, 50304), "f4"), jax.ShapeDtypeStruct((8, 1024), "i4")
+    options = {"in_specs": specs, "out_specs": specs if pinned else None, "hardware": hardware}
+    assert sent(fn, {"x": 4}, *args, **options) <= 10 * 4 * args[1].size
+
+
+def test_a_conflict_elsewhere_leaves_a_small_tensor_parallel_model_as_it_is():
+    def loss_fn(p, batch):
+        x, target = batch
+        y = jnp.tanh(x @ p["up"]) @ p["down"]
+        return jnp.mean((y - jp.shard(jp.shard(target, P("x")), P())) ** 2)
+
+    args = {"up": normal(0, 4, 8), "down": normal(1, 8, 4)}, (normal(2, 256, 4), normal(3, 256, 4))
+    specs = {"up": P(None, "x"), "down": P("x")}, P()
+    step, _ = check(trained(loss_fn, "loop"), jp.make_mesh(x=4), *args, in_specs=specs)
+    gathered = [each for each in step.plan(*args).collectives if each.kind == "all_gather"]
+    assert {each.shape for each in gathered} <= {(32, 4)}
+
+
 def test_attention_on_a_split_sequence_moves_no_scores():
     def loss_fn(w, x):
         q, k, v = ((x @ each).reshape(*x.shape[:2], 1, -1) for each in w)
@@ -122,15 +195,20 @@ def test_work_that_a_gather_repeats_is_warned_of_with_its_line(name):
     assert not planned(op, P("seq")).avoidable
 
 
-def test_labelling_finds_the_cheapest_on_a_chain():
+@pytest.mark.parametrize("ring", [False, True])
+def test_labelling_finds_the_cheapest_on_a_chain_and_on_a_ring(ring):
     rng, graph = np.random.default_rng(0), Graph()
-    nodes, edges = rng.random((6, 3)), rng.random((5, 3, 3))
+    nodes, pairs = rng.random((6, 3)), [(i, (i + 1) % 6) for i in range(6 if ring else 5)]
+    edges = dict(zip(pairs, rng.random((6, 3, 3)), strict=False))
     for costs in nodes:
-        graph.add_node(list(costs))
-    for i, table in enumerate(edges):
-        graph.add_edge(i + 1, i, table.T.tolist())
+        graph.add_node(costs)
+    for (a, b), table in edges.items():
+        graph.add_edge(b, a, table.T)
 
     def cost(labels):
-        return nodes[range(6), labels].sum() + edges[range(5), labels[:-1], labels[1:]].sum()
+        between = sum(table[labels[a], labels[b]] for (a, b), table in edges.items())
+        return nodes[range(6), labels].sum() + between
 
-    assert tuple(graph.solve()) == min(itertools.product(range(3), repeat=6), key=cost)
+    found = graph.solve(around=set(range(6)))
+    assert tuple(found.values()) == min(itertools.product(range(3), repeat=6), key=cost)
+    assert not any(graph.solve(around=set()).values())

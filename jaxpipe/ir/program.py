@@ -40,12 +40,15 @@ class Value:
       dtype: The type of its entries.
       weak: Whether JAX types it weakly, like a Python scalar.
       layout: Where its parts live, from the partition pass on. Until then it is None.
+      copy_of: The value that it is a `fresh` copy of, or a stack of. A pass that copies an op after
+        layouts have been chosen thereby keeps them.
     """
 
     shape: tuple[int, ...]
     dtype: Any
     weak: bool = False
     layout: Layout | None = None
+    copy_of: Value | None = field(default=None, repr=False)
 
     @staticmethod
     def of(aval: Any) -> Value:
@@ -95,11 +98,11 @@ class Value:
 
     def fresh(self) -> Value:
         """A new value of the same type."""
-        return Value(self.shape, self.dtype, self.weak, self.layout)
+        return Value(self.shape, self.dtype, self.weak, self.layout, self)
 
     def stacked(self, length: int) -> Value:
         """A new value that holds `length` of this one along a leading axis."""
-        return replace(self, shape=(length, *self.shape))
+        return replace(self, shape=(length, *self.shape), copy_of=self)
 
 
 class Role(enum.Enum):

@@ -18,7 +18,7 @@ from jaxpipe.sharding.ops import Local
 from jaxpipe.sharding.ragged import GROUPS, ROWS, SHARES, KeepOwnedRows, Labels, LocalProduct
 from jaxpipe.sharding.rule import Factor, Rule, Split, operand_layout, result_layout
 from jaxpipe.sharding.rules import rule_for
-from jaxpipe.sharding.solver import Array, reshard_bytes, solve
+from jaxpipe.sharding.solver import Array, Solution, reshard_bytes, solve
 
 _PRODUCT = "ragged_dot_general"
 
@@ -207,6 +207,23 @@ class Experts:
         is_internal = value not in program.outputs
         if is_complete and is_internal and all(map(follows, program.consumers[value])):
             self._owned[value] = owned
+
+
+def expert_layouts(
+    op: Op, operands: Sequence[Layout], result: Layout, batch_axes: Collection[str]
+) -> Solution | None:
+    """Roughly how `Experts` would run `op` on such `operands`, or None if it leaves `op` alone.
+
+    The tokens stay as they are. The batch's axes divide the rows, unless they split the experts.
+    """
+    if op.name != _PRODUCT or GROUPS not in (*(labels := Labels.of(op)).right, *labels.result):
+        return None
+    left, right, sizes = (Layout(layout.dims) for layout in operands)
+    if GROUPS in labels.right:
+        by_expert = right.dims[labels.right.index(GROUPS)]
+        right = right.without(*(axis for axis in batch_axes if axis not in by_expert))
+    summed = {*batch_axes, *left.sharded, *right.sharded}.difference(result.sharded)
+    return Solution({}, (left, right, sizes), (result.with_partial(summed),))
 
 
 def _has(owned: _Owned, layout: Layout) -> bool:

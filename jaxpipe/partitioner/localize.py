@@ -77,26 +77,20 @@ def _partition_ops(scope: Scope, is_step: bool = False) -> None:
         elif not (experts.partition(op) or partition_reshape(scope, op)):
             _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
+            if value in scope.context.inferred.chosen and not scope.layout(value).partial:
+                _to_inferred_layout(scope, value, op.tag)
             scope.hand_off(value, op.tag)
             layout = scope.layout(value)
-            if layout.partial and not (
-                layout.combine == "sum" and _may_stay_partial(scope, op, value, outputs)
-            ):
-                target = scope.context.inferred.layout(value)
-                if layout.rank is not None or (scope.on_one_rank and not scope.spans(op.tag)):
-                    target = target.without(scope.context.pipe_axis).on(layout.rank)
-                scope.alias(value, value, scope.get(value, target, op.tag), op.tag)
+            if layout.partial and not (layout.combine == "sum" and scope.may_stay_partial(value)):
+                _to_inferred_layout(scope, value, op.tag)
 
 
-def _may_stay_partial(scope: Scope, op: Op, value: Value, outputs: set[Value]) -> bool:
-    """Whether `value`, a result of `op`, may be left as a partial sum for its reader.
-
-    An array with several readers may not, or each would reduce its own copy. Nor may a value that
-    another job reads.
-    """
-    readers = scope.program.consumers[value]
-    one_job = all(scope.job(reader.tag) == scope.job(op.tag) for reader in readers)
-    return one_job and (len(readers) + (value in outputs) <= 1 or not value.ndim)
+def _to_inferred_layout(scope: Scope, value: Value, tag: Tag) -> None:
+    """Reshards `value`, a result of an op with `tag`, once for all its readers."""
+    target, rank = scope.context.inferred.layout(value), scope.layout(value).rank
+    if rank is not None or (scope.on_one_rank and not scope.spans(tag)):
+        target = target.without(scope.context.pipe_axis).on(rank)
+    scope.alias(value, value, scope.get(value, target, tag), tag)
 
 
 def _add(scope: Scope, op: Op, inputs: Sequence[Value], layouts: Sequence[Layout]) -> None:
@@ -118,7 +112,7 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
     """An op is split as the solver says. Without a rule, it runs on replicated operands."""
     context, rank = scope.context, scope.rank(op.tag)
     seen = [scope.as_seen_from(scope.seen(value, op.tag), rank) for value in op.inputs]
-    chosen = context.inferred.splits.get(op)
+    chosen = context.inferred.split(op)
     trivial = not (chosen or any(layout.partial or layout.sharded for layout in seen))
     trivial &= not any(value in context.inferred.dims for value in op.outputs)
     if trivial or (rule := rule_for(op)) is None:
@@ -127,7 +121,7 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
         inputs = _get_all(scope, op, _replicated(scope, op, op.inputs))
         return _add(scope, op, inputs, _replicated(scope, op, op.outputs))
 
-    may_defer = all(_may_stay_partial(scope, op, value, outputs) for value in op.outputs)
+    may_defer = all(map(scope.may_stay_partial, op.outputs))
     may_defer &= not (is_step and outputs.intersection(op.outputs))
     if any(layout.partial for layout in seen):
         rule = replace(rule, linear=exact_groups(rule, op, scope.program, context.gradient_terms))
@@ -145,7 +139,6 @@ def _primitive(scope: Scope, op: Op, outputs: set[Value], is_step: bool) -> None
     split, targets, results = choose(tuple(rule.lengths(op).items()))
     if isinstance(op, Splice) and not are_whole(split.get(op.dim, ())):
         split, targets, results = choose(tuple((rule.lengths(op) | {op.dim: 1}).items()))
-    context.splits[op] = split
     inputs = _operands(scope, op, [layout.on(rank) for layout in targets])
     if isinstance(op, Splice) and op.dim in split:
         made = scope.own[op.outputs[0]] = scope.local(op.outputs[0], results[0].on(rank))

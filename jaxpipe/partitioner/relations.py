@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from jaxpipe.ir.control import links
+from jaxpipe.ir.layout import Axes, Dims
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, SplitStack
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.sharding.rule import Factor, Factors
+from jaxpipe.sharding.rule import Factor, Factors, Rule
 from jaxpipe.sharding.rules import rule_for
 
 
@@ -21,6 +22,7 @@ class Relation:
       lengths: For each label, the number that the count of its parts must divide.
       op: The op behind the relation, or None for one between a step's result and its argument.
       outer: Whether the op is one of the step's own, not in a body or at the edge of one.
+      rule: The op's sharding rule, if the relation comes from one.
     """
 
     operands: Sequence[tuple[Value, Factors]]
@@ -28,6 +30,21 @@ class Relation:
     lengths: Mapping[Factor, int]
     op: Op | None
     outer: bool = False
+    rule: Rule | None = None
+
+    @property
+    def values(self) -> list[Value]:
+        return [value for value, _ in (*self.operands, *self.results)]
+
+    def agrees(self, dims: Mapping[Value, Dims]) -> bool:
+        """Whether one split of the op gives all its values the layouts that `dims` has for them."""
+        split: dict[Factor | None, Axes] = {None: ()}
+        for value, factors in (*self.operands, *self.results):
+            for factor, axes in zip(factors, dims.get(value) or [()] * value.ndim, strict=False):
+                if split.setdefault(factor, axes) != axes:
+                    return False
+        used = sum(split.values(), ())
+        return len(set(used)) == len(used)
 
     @property
     def is_cheap(self) -> bool:
@@ -47,6 +64,13 @@ def alike(source: Value, target: Value, op: Op | None, outer: bool = False) -> R
         return [(value, (None,) * (value.ndim - shared) + tuple(range(shared)))]
 
     return Relation(labelled(source), labelled(target), dict(enumerate(shorter.shape)), op, outer)
+
+
+def step_relations(program: Program, successors: Mapping[int, Value]) -> list[Relation]:
+    """A step's relations, each once, with those between its results and its next arguments."""
+    own = program.once(step_relations, lambda: list(dict.fromkeys(find_relations(program))))
+    fed_back = [alike(program.outputs[i], value, None, True) for i, value in successors.items()]
+    return own + fed_back
 
 
 def find_relations(program: Program, outer: bool = True) -> Iterator[Relation]:
@@ -69,7 +93,7 @@ def find_relations(program: Program, outer: bool = True) -> Iterator[Relation]:
         elif any(value.ndim for value in (*op.inputs, *op.outputs)) and (rule := rule_for(op)):
             operands = list(zip(op.inputs, rule.operands, strict=True))
             results = list(zip(op.outputs, rule.results, strict=True))
-            yield Relation(operands, results, rule.lengths(op), op, outer)
+            yield Relation(operands, results, rule.lengths(op), op, outer, rule)
 
 
 def _loop_relations(program: Program, loop: Loop) -> Iterator[Relation]:

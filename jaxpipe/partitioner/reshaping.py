@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxpipe.ir.layout import Layout, ways
+from jaxpipe.ir.layout import Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.parts import are_whole, whole_axes
 from jaxpipe.ir.program import Op
@@ -19,16 +19,23 @@ def partition_reshape(scope: Scope, op: Op) -> bool:
     return is_plain_reshape(op) and (_exchange_rows(scope, op) or _divide_axes(scope, op))
 
 
-def _divide_axes(scope: Scope, op: Op) -> bool:
-    """For a reshape that gives one dimension's axes to several, or several's to one."""
-    [x], [y], sizes = op.inputs, op.outputs, scope.context.sizes
-    goal = scope.inferred(y, op.tag)
-    if len(goal.sharded) < 2 or (rule := rule_for(op)) is None:
-        return False
-    dims = reshaped(goal.dims, y.shape, x.shape, sizes)
-    by_rule = dict(zip(rule.results[0], goal.dims, strict=True))
+def divided_operand(op: Op, result: Dims, sizes: Sizes) -> Dims | None:
+    """The operand's axes, if a reshape gives one dimension's axes to several, or several's to one.
+
+    [64] split as ("data", "model") becomes [2, 32] split as P("data", "model") with no collective.
+    """
+    if not is_plain_reshape(op) or sum(map(len, result)) < 2 or (rule := rule_for(op)) is None:
+        return None
+    [x], [y] = op.inputs, op.outputs
+    dims = reshaped(result, y.shape, x.shape, sizes)
+    by_rule = dict(zip(rule.results[0], result, strict=True))
     is_paired = dims == tuple(() if label is None else by_rule[label] for label in rule.operands[0])
-    if is_paired or reshaped(dims, x.shape, y.shape, sizes) != goal.dims:
+    return None if is_paired or reshaped(dims, x.shape, y.shape, sizes) != result else dims
+
+
+def _divide_axes(scope: Scope, op: Op) -> bool:
+    [x], goal = op.inputs, scope.inferred(op.outputs[0], op.tag)
+    if (dims := divided_operand(op, goal.dims, scope.context.sizes)) is None:
         return False
     held = scope.seen(x, op.tag)
     kept = set(held.partial if held.combine == "sum" else ()) - {*goal.sharded}

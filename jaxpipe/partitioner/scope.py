@@ -4,7 +4,6 @@ A *form* of a value is one device's part of it in some layout. A value has the f
 made it, and gains others as it is resharded, which later ops can use too.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,10 +14,9 @@ from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder
 from jaxpipe.partitioner.hand_offs import travelling_layout
-from jaxpipe.partitioner.propagate import Inferred
+from jaxpipe.partitioner.inferred import Inferred
 from jaxpipe.sharding.ops import FromRank, Reshard, Send
-from jaxpipe.sharding.reshards import Move, plan
-from jaxpipe.sharding.rule import Split
+from jaxpipe.sharding.reshards import plan
 from jaxpipe.sharding.solver import Array, reshard_bytes
 from jaxpipe.target.links import Links
 
@@ -33,14 +31,27 @@ class Context:
     gradient_terms: Collection[Value]
     unruled: dict[str, Op] = field(default_factory=dict)
     """Collects an op for each primitive that had no rule, and a sharded operand."""
-    resharded: dict[Value, set[Move]] = field(default_factory=lambda: defaultdict(set))
-    """Collects the moves that were made of each value."""
-    splits: dict[Op, Split] = field(default_factory=dict)
-    """Collects how each primitive was split."""
 
     @property
     def sizes(self) -> Sizes:
         return self.inferred.sizes
+
+
+def job_of(tag: Tag) -> Hashable:
+    """The job of an op in the body of a micro-batch loop."""
+    return tag.role, tag.chunk
+
+
+def may_stay_partial(program: Program, value: Value, is_output: bool, in_loop: bool) -> bool:
+    """Whether `value` may be left as a partial sum for its reader.
+
+    An array with several readers may not, or each would reduce its own copy. Nor may a value that
+    another job reads, if `program` is the body of a micro-batch loop.
+    """
+    readers = program.consumers[value]
+    if in_loop and any(job_of(reader.tag) != job_of(program.tag_of(value)) for reader in readers):
+        return False
+    return len(readers) + is_output <= 1 or not value.ndim
 
 
 def layout_of(local: Value) -> Layout:
@@ -74,6 +85,7 @@ class Scope:
         self.on_one_rank, self.loop, self.all_span = on_one_rank, loop, all_span
         self._spanning = loop.spanning if loop else ()
         self._travelling: dict[Value, Value] = {}
+        self._outputs = set(program.outputs)
         self.builder = Builder()
         self.own = {v: self.local(v, x) for v, x in zip(program.inputs, inputs, strict=True)}
         self.inputs = list(self.own.values())
@@ -94,7 +106,10 @@ class Scope:
 
     def job(self, tag: Tag) -> Hashable:
         """Ops share the forms of their operands only if this is equal."""
-        return (tag.role, tag.chunk) if self.loop else None
+        return job_of(tag) if self.loop else None
+
+    def may_stay_partial(self, value: Value) -> bool:
+        return may_stay_partial(self.program, value, value in self._outputs, bool(self.loop))
 
     def rank(self, tag: Tag) -> int | None:
         """The rank of what an op with `tag` makes. Inside a rank, layouts don't repeat it."""
@@ -185,7 +200,7 @@ class Scope:
         layout, inferred = self.settled(operand, tag), self.context.inferred
         goal = self.inferred(inner, tag)
         resting = any(x in inferred.at_rest and x not in goal.sharded for x in layout.sharded)
-        if not resting and inner not in inferred.hoisted:
+        if not resting and inner not in inferred.chosen:
             return layout
         return replace(goal, dims=((),) * (operand.ndim - inner.ndim) + goal.dims)
 
@@ -241,7 +256,6 @@ class Scope:
         rank = source.rank
         for move in plan(value.shape, source.on(None), target.on(None), self.context.sizes):
             add(partial(Reshard.of, [move]), move.layout.on(rank), rank)
-            self.context.resharded[value].add(move)
         if axis and rank is not None and target.rank is not None and rank != target.rank:
             add(partial(Send, axes=(axis,), source=rank, target=target.rank), target, None)
         return forms[1:]

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from jaxpipe.ir.layout import Axes, Dims, Sizes, ways
 from jaxpipe.ir.program import Value
 from jaxpipe.ir.traits import Trait
-from jaxpipe.partitioner.contests import Contest, contest_in
 from jaxpipe.partitioner.relations import Relation
 from jaxpipe.sharding.reshapes import is_plain_reshape, reshaped
 from jaxpipe.sharding.rule import Factor, Factors
@@ -32,6 +31,9 @@ class Spread:
                 self.touching.setdefault(value, []).append(relation)
         self.dims: dict[Value, Dims] = {}
 
+    def sharded(self) -> dict[Value, Dims]:
+        return {value: dims for value, dims in self.dims.items() if any(dims)}
+
     def run(
         self,
         relations: Sequence[Relation],
@@ -51,25 +53,13 @@ class Spread:
             if any(axis in axes for held in dims for axis in held)
             for relation in touching.get(value, ())
         }
-        waiting: dict[Relation, Contest] = {}
-
-        def step(relation: Relation, allowed: Collection[str]) -> None:
-            changed = self._step(relation, allowed, closed, larger_first)
-            for value in (*changed, *self._through_reshape(relation, allowed, closed)):
-                due.update(given.intersection(touching[value]))
-            due.discard(relation)
-
-        while due or waiting:
-            if not due:
-                first = min(waiting, key=lambda x: (waiting[x].is_open, waiting[x].gathered))
-                del waiting[first]
-                step(first, axes)
-            for relation in (*relations, *reversed(relations)) if due else ():
+        while due:
+            for relation in (*relations, *reversed(relations)):
                 if relation in due:
-                    waiting.pop(relation, None)
-                    if contest := contest_in(relation, self.dims, self.weights):
-                        waiting[relation] = contest
-                    step(relation, set(axes) - contest.axes if contest else axes)
+                    changed = self._step(relation, axes, closed, larger_first)
+                    for value in (*changed, *self._through_reshape(relation, axes, closed)):
+                        due.update(given.intersection(touching[value]))
+                    due.discard(relation)
 
     def add(self, value: Value, axes: Axes, order: Sequence[int]) -> None:
         """Puts `axes` on the first dimension that they divide, if possible one not yet split.

@@ -10,6 +10,7 @@ from jaxpipe.frontend.tracing import Call, Traced
 from jaxpipe.ir.layout import Dims, Layout
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.hoisting import Room
+from jaxpipe.partitioner.inferred import Inferred
 from jaxpipe.target.target import Target
 
 
@@ -71,6 +72,7 @@ class Compilation:
       history: The program after each pass so far, by the pass's name.
       batch: The inputs whose rows `microbatches` splits, each with the rows' dimension (trace).
       successors: For each output that will be fed back, the input that it becomes (trace).
+      layouts: How each value is split, by its global shape (layout, completed by partition).
       input_ranks: The rank on which each input lives, or None for the whole mesh (place).
       output_ranks: Likewise for each output that is not fed back (place).
       counterparts: For each input on a rank, a key that it shares with at most one like input of
@@ -79,7 +81,6 @@ class Compilation:
       input_layouts: The layout in which the program takes each input (partition).
       output_layouts: The layout in which it returns each output (partition).
       unruled: An op of each primitive that has no rule and met a sharded operand (partition).
-      takes_room: Whether less `room` could change the program (partition).
       input_groups: The inputs in each argument of the emitted program (overlay).
       output_groups: The outputs in each of its results (overlay).
     """
@@ -100,6 +101,7 @@ class Compilation:
 
     batch: Mapping[Value, int] = field(default_factory=dict)
     successors: Mapping[int, int] = field(default_factory=dict)
+    layouts: Inferred | None = None
     input_ranks: Sequence[int | None] = ()
     output_ranks: Sequence[int | None] = ()
     counterparts: Mapping[int, Hashable] = field(default_factory=dict)
@@ -107,7 +109,6 @@ class Compilation:
     input_layouts: Sequence[Layout] = ()
     output_layouts: Sequence[Layout] = ()
     unruled: Sequence[Op] = ()
-    takes_room: bool = False
     input_groups: Sequence[LeafGroup] = ()
     output_groups: Sequence[LeafGroup] = ()
 

@@ -25,9 +25,10 @@ def fastest_that_fits(most: Room, compile_with: Callable[[Room], Compilation]) -
     for room in reversed([room for room in Room if room <= most]):
         done = compile_with(room)
         target, is_fixed = done.target, done.options.fsdp_gather == "step"
-        if is_fixed or target.allowance is None or not (done.takes_room or peaks):
+        takes_room = bool(done.layouts and done.layouts.takes_room)
+        if is_fixed or target.allowance is None or not (takes_room or peaks):
             return done
         peaks[done] = peak_bytes(done.program, done.input_groups, target)
-        if target.allowance.surely_holds(peaks[done]) or not done.takes_room:
+        if target.allowance.surely_holds(peaks[done]) or not takes_room:
             break
     return min(peaks, key=peaks.__getitem__)

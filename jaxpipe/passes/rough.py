@@ -1,22 +1,25 @@
-"""A loop's body as one device would roughly run it, for the passes that come before partitioning.
+"""Shows a loop's body as one device would run it, to the passes that come before partitioning.
 
-The cut, the span, the stash and the schedule must weigh what each device does, but the partition
-pass needs their choices first. So they run the partitioner on a copy of the body, only to look.
+The stash and the schedule weigh what each device does under the layout pass's layouts. The cut and
+the span pass come before that pass, so for them the loop's layouts are worked out here.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from jaxpipe.ir.layout import Sizes, ways
+from jaxpipe.ir.layout import Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import ancestors
+from jaxpipe.partitioner.choose import choose
+from jaxpipe.partitioner.complete import complete
 from jaxpipe.partitioner.hand_offs import travelling_layout
 from jaxpipe.partitioner.hoisting import Room
+from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize_body
-from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
+from jaxpipe.partitioner.propagate import propagate
 from jaxpipe.partitioner.scope import Context
 from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
@@ -49,53 +52,66 @@ class Rough:
         return Rough(compilation.with_program(program), program.find(Loop)[-1], forms)
 
     @cached_property
-    def _inferred(self) -> Inferred:
-        """Only what leads to the loop is looked at. ZeRO stops outside it."""
-        compilation, program = self.compilation, self.compilation.program
-        ops = [*ancestors(program.ops, self.loop.inputs), self.loop]
-        given = zip(program.inputs, compilation.requested_inputs, strict=True)
-        pipe_axis = compilation.target.pipe_axis
-        requests = Requests(
+    def _program(self) -> Program:
+        """The loop, and what leads to it."""
+        program = self.compilation.program
+        return Program(program.inputs, (*ancestors(program.ops, self.loop.inputs), self.loop), ())
+
+    @cached_property
+    def _requests(self) -> Requests:
+        """What is asked of the loop's layouts. ZeRO stops outside it."""
+        compilation, pipe_axis = self.compilation, self.compilation.target.pipe_axis
+        given = zip(compilation.program.inputs, compilation.requested_inputs, strict=True)
+        return Requests(
             given={value: layout.without(pipe_axis) for value, layout in given if layout},
             batch=batch_inputs(compilation),
             pipe_axis=pipe_axis,
             fsdp_axes=() if compilation.room is Room.ALL else compilation.options.fsdp_axes,
+            room=compilation.room,
         )
-        return propagate(
-            Program(program.inputs, tuple(ops), ()), requests, compilation.target.sizes
-        )
+
+    @cached_property
+    def _seeds(self) -> Inferred:
+        return propagate(self._program, self._requests, self.compilation.target.sizes)
+
+    @cached_property
+    def _stored(self) -> Inferred:
+        return complete(self._program, self._seeds, self._requests, self.compilation.target.sizes)
+
+    @cached_property
+    def _inferred(self) -> Inferred:
+        """The layout pass's layouts. Before that pass, those that it would choose for the loop."""
+        program, requests, target = self._program, self._requests, self.compilation.target
+        chosen = self.compilation.layouts or choose(program, self._seeds, requests, target.timer)
+        return complete(program, chosen, requests, target.sizes)
+
+    def _layout(self, value: Value) -> Layout:
+        dims = self._inferred.dims_of_copy(self.forms.get(value, value))
+        return Layout(dims).without(self.compilation.target.pipe_axis)
 
     def nbytes(self, value: Value) -> int:
         """The size of `value` on a device of one rank. One that the loop lacks is whole."""
-        value = self.forms.get(value, value)
-        if value not in self._inferred.dims:
-            return value.nbytes
-        layout = self._inferred.layout(value).without(self.compilation.target.pipe_axis)
-        return value.nbytes // ways(layout.sharded, self._sizes)
+        return self.forms.get(value, value).nbytes // ways(self._layout(value).sharded, self._sizes)
 
     def sent_bytes(self, value: Value) -> int:
         """How much of `value` a device sends to another rank."""
         links, axis = self.compilation.target.timer.links, self.compilation.target.pipe_axis
         assert axis is not None
-        value = self.forms.get(value, value)
-        layout = travelling_layout(
-            value, self._inferred.layout(value).without(axis), links, axis, self._sizes
-        )
-        return value.nbytes // ways(layout.sharded, self._sizes)
+        form = self.forms.get(value, value)
+        layout = travelling_layout(form, self._layout(value), links, axis, self._sizes)
+        return form.nbytes // ways(layout.sharded, self._sizes)
 
     def parts(self, value: Value, dim: int) -> int:
-        """Into how many parts a dimension of `value` is split."""
-        return ways(self._inferred.layout(value).dims[dim], self._sizes)
+        """Into how many parts the user's specs and FSDP split a dimension of a weight."""
+        return ways(self._stored.layout(value).dims[dim], self._stored.sizes)
 
     def on_a_device(self, body: Program) -> Program:
         """`body`, which has the inputs of the loop's, with local shapes and its collectives."""
         if not self._inferred.dims:
             return body
         loop, target = replace(self.loop, bodies=(body,)), self.compilation.target
-        terms = gradient_terms(Program((), (loop,), ()))
-        return localize_body(
-            Context(target.timer.links, target.pipe_axis, self._inferred, terms), loop
-        )
+        terms, inferred = gradient_terms(Program((), (loop,), ())), self._inferred.with_copies(body)
+        return localize_body(Context(target.timer.links, target.pipe_axis, inferred, terms), loop)
 
     @property
     def _sizes(self) -> Sizes:

@@ -1,45 +1,36 @@
 """The partition pass: from global shapes to one device's, with every collective written out.
 
-It needs ops and state with their ranks. The partitioner's `propagate` first infers a layout for
-every value from the few that the user gave. `localize` then rewrites op by op, and reshards an
-operand wherever it isn't in the layout that its op needs. If that puts reshards into a loop that
-could be made once, it runs a second time. So it does if `refine` finds cheaper places for
-reshards. The pass leaves every value with a layout, and fills in `input_layouts`, `output_layouts`,
-`unruled` and `takes_room`.
+It needs ops and state with their ranks. `complete` adds the axes that split state at rest to the
+layouts that the layout pass chose. `localize` then rewrites op by op, and reshards an operand
+wherever it isn't in the layout that its op needs. The pass leaves every value with a layout, and
+fills in `input_layouts`, `output_layouts` and `unruled`.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.parts import coarsened_layout
-from jaxpipe.ir.program import Program
-from jaxpipe.partitioner.costs import improves
-from jaxpipe.partitioner.hoisting import Room, hoist_reshards
+from jaxpipe.partitioner.complete import complete
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize
-from jaxpipe.partitioner.propagate import Inferred, Requests, propagate
-from jaxpipe.partitioner.refine import alternatives
 from jaxpipe.partitioner.scope import Context
-from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.partition.waste import warn_of_idle_axes, warn_of_small_microbatches
+from jaxpipe.passes.requests import requests_of
 
 
 def run(compilation: Compilation) -> Compilation:
-    program, target = compilation.program, compilation.target
-    requests = _requests(compilation)
-    inferred = propagate(program, requests, target.sizes)
-    first = _localize(compilation, inferred)
-    resharded = first.context.resharded
-    better = hoist_reshards(program, inferred, resharded, compilation.room)
-    found = _localize(compilation, better) if better else first
-    others = alternatives(program, found.program, found.context, target.timer)
-    tries = (_localize(compilation, each) for each in others)
-    cheaper = (each for each in tries if improves(each.program, found.program, target.timer))
-    program, inputs, outputs, context = next(cheaper, found)
+    program, target, requests = compilation.program, compilation.target, requests_of(compilation)
+    assert compilation.layouts is not None
+    inferred = complete(program, compilation.layouts, requests, target.sizes)
+    ranks = zip(program.inputs, compilation.input_ranks, strict=True)
+    inputs = [coarsened_layout(inferred.layout(value)).on(rank) for value, rank in ranks]
+    # Only sharding makes partial sums inside a loop.
+    terms = gradient_terms(program) if inferred.dims else ()
+    context = Context(target.timer.links, target.pipe_axis, inferred, terms)
+    local, outputs = localize(context, program, inputs, _output_targets(compilation, inputs))
 
     for name, op in context.unruled.items():
         warn(
@@ -47,49 +38,15 @@ def run(compilation: Compilation) -> Compilation:
             "of it. Give it one with register_rule.",
             op.tag.where,
         )
-    warn_of_idle_axes(program, compilation)
-    warn_of_small_microbatches(compilation.program, requests, inferred, target.sizes)
+    warn_of_idle_axes(local, compilation)
+    warn_of_small_microbatches(program, requests, inferred, target.sizes)
     return replace(
         compilation,
-        program=program,
+        program=local,
+        layouts=inferred,
         input_layouts=inputs,
         output_layouts=outputs,
         unruled=list(context.unruled.values()),
-        takes_room=bool(better or (requests.fsdp_axes and requests.gathers_once)),
-    )
-
-
-class _Localized(NamedTuple):
-    program: Program
-    inputs: list[Layout]
-    outputs: list[Layout]
-    context: Context
-
-
-def _localize(compilation: Compilation, inferred: Inferred) -> _Localized:
-    program, target = compilation.program, compilation.target
-    ranks = zip(program.inputs, compilation.input_ranks, strict=True)
-    inputs = [coarsened_layout(inferred.layout(value)).on(rank) for value, rank in ranks]
-    # Only sharding makes partial sums inside a loop.
-    terms = gradient_terms(program) if inferred.dims else ()
-    context = Context(target.timer.links, target.pipe_axis, inferred, terms)
-    program, outputs = localize(context, program, inputs, _output_targets(compilation, inputs))
-    return _Localized(program, inputs, outputs, context)
-
-
-def _requests(compilation: Compilation) -> Requests:
-    program, target, options = compilation.program, compilation.target, compilation.options
-    layouts = *compilation.requested_outputs, *compilation.requested_inputs
-    known = zip((*program.outputs, *program.inputs), layouts, strict=True)
-    return Requests(
-        given={value: layout for value, layout in known if layout},
-        successors={i: program.inputs[j] for i, j in compilation.successors.items()},
-        batch=batch_inputs(compilation),
-        split_at_rest=compilation.split_at_rest,
-        pipe_axis=target.pipe_axis,
-        zero_axes=options.zero_axes,
-        fsdp_axes=options.fsdp_axes,
-        gathers_once=compilation.room is Room.ALL,
     )
 
 

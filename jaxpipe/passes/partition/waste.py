@@ -6,8 +6,8 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import direction
+from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.manual import OwnIndex
-from jaxpipe.partitioner.propagate import Inferred, Requests
 from jaxpipe.passes.compilation import Compilation
 
 

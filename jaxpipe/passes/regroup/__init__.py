@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec
 from jaxpipe.ir.ops import Constraint
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, prune, renamed, substitute
-from jaxpipe.partitioner.propagate import Requests, propagate
+from jaxpipe.partitioner.inferred import Requests
+from jaxpipe.partitioner.propagate import propagate
 from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.regroup.columns import FusedColumns, find_columns, fused_values

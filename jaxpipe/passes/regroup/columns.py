@@ -19,7 +19,7 @@ from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import descendants
 from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.dimensions import Dimension, relations_by_value, same_dimension
-from jaxpipe.partitioner.propagate import Inferred
+from jaxpipe.partitioner.inferred import Inferred
 from jaxpipe.partitioner.relations import Relation
 from jaxpipe.passes.regroup.order import Order, ranges_of
 

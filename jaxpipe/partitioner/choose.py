@@ -1,0 +1,197 @@
+"""Settles conflicts between layouts, by the seconds that they cost a step.
+
+Say that logits are split by rows, and their labels by position. Propagation gives the one-hot
+labels whichever layout reaches them first, and then an array as large as the logits may have to
+move, where the labels would do. No single op can see that.
+
+So for one mesh axis at a time, each value chooses the dimension that the axis splits, and each op
+the factor. An op costs its time on one device. A value that is made or read in another layout than
+its own costs the collectives between the two. Both count as often as they run, which also moves a
+gather out of a loop. `conflicts.py` limits the choices, and `labelling.py` finds the cheapest.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxpipe.ir.layout import Layout, Sizes, ways
+from jaxpipe.ir.parts import whole_axes
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.partitioner.conflicts import Conflicts, Freedom
+from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
+from jaxpipe.partitioner.inferred import Inferred, Requests
+from jaxpipe.partitioner.labelling import Graph
+from jaxpipe.sharding.alternatives import layouts_along, solutions_along
+from jaxpipe.sharding.reshards import plan
+from jaxpipe.sharding.solver import Solution
+from jaxpipe.target.timer import Timer
+
+_FUSED = 0.3
+"""A cheap op shares its kernel with others, and takes about this share of its time alone."""
+
+_HOLDING = 0.1
+"""Holding a value costs this share of writing it, so that of equal layouts the smaller wins."""
+
+_Layouts = tuple[Layout, ...]
+
+
+def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) -> Inferred:
+    """The layouts for `program`. They differ from propagation's `seeds` only around conflicts."""
+    if not seeds.dims or all_agree(program, seeds, requests):
+        return seeds
+    forecast = Forecast(program, seeds, requests, timer.links.sizes)
+    conflicts, seconds = Conflicts(forecast, requests), _Seconds(timer, seeds.sizes)
+    changed: set[Site] = set()
+    takes_room = False
+    for axis in seeds.sizes:
+        if freedom := conflicts.freedom(axis):
+            split = [value for value in freedom.stored if axis in forecast.held[value].sharded]
+            changed.update(_Problem(forecast, axis, freedom, seconds).solve())
+            takes_room |= any(axis not in forecast.held[value].sharded for value in split)
+
+    chosen = {value for site in changed for value in site.values} - conflicts.fixed
+    dims = {**seeds.dims, **{value: forecast.held[value].dims for value in chosen}}
+    dims = {value: axes for value, axes in dims.items() if any(axes)}
+    found = replace(seeds, dims=dims, chosen=chosen, takes_room=takes_room)
+    splits = {}
+    for site in changed:
+        if site.op and site.computes and forecast.over_ranks.isdisjoint(site.values):
+            splits[site.results[0]] = found.signature(site.op), site.solution.split
+    return replace(found, splits=splits)
+
+
+class _Seconds:
+    """The time model, asked about one op or one reshard at a time."""
+
+    def __init__(self, timer: Timer, sizes: Sizes) -> None:
+        self._timer, self._sizes = timer, sizes
+        self._ops: dict[Hashable, float] = {}
+        self.reshards = cache(self._reshards)
+
+    def running(self, op: Op, factors: Hashable, solutions: Sequence[Solution]) -> np.ndarray:
+        """One run of `op`, whose rule has `factors`, under each of `solutions`."""
+        key = op.name, factors, *(value.type for value in (*op.inputs, *op.outputs))
+        if key not in self._ops:
+            alone = Program(tuple(dict.fromkeys(op.inputs)), (op,), op.outputs)
+            seconds = max(self._timer.seconds(alone) - self._timer.hardware.kernel_latency, 0.0)
+            self._ops[key] = seconds if op.is_expensive else _FUSED * seconds
+        parts = [ways(sum(each.split.values(), ()), self._sizes) for each in solutions]
+        return self._ops[key] / np.array(parts)
+
+    def holding(self, value: Value, layouts: _Layouts) -> np.ndarray:
+        parts = [ways(layout.sharded, self._sizes) for layout in layouts]
+        return _HOLDING * self._timer.memory_seconds(value.nbytes) / np.array(parts)
+
+    def _reshards(
+        self, shape: tuple[int, ...], itemsize: int, sources: _Layouts, targets: _Layouts
+    ) -> np.ndarray:
+        """A table of the collectives' time from each of `sources` to each of `targets`."""
+        sizes, table = self._sizes, np.zeros((len(sources), len(targets)))
+        for i, j in np.ndindex(table.shape):
+            for move in plan(shape, sources[i], targets[j], sizes):
+                if move.sent:
+                    nbytes = itemsize * math.prod(move.source.local_shape(shape, sizes))
+                    axes, devices = whole_axes(move.axes), ways(move.axes, sizes)
+                    table[i, j] += self._timer.links.seconds(move.kind, axes, nbytes, devices)
+        return table
+
+
+class _Node(NamedTuple):
+    """A node of the graph, and the layout that each of its labels gives to one value."""
+
+    number: int
+    layouts: _Layouts
+
+
+class _Problem:
+    """Where `axis` should be in each value and op, with the other axes as they are.
+
+    Each value and each site is a node of a graph, and its present choice is its label 0.
+    """
+
+    def __init__(self, forecast: Forecast, axis: str, freedom: Freedom, seconds: _Seconds) -> None:
+        self._forecast, self._axis, self._freedom, self._seconds = forecast, axis, freedom, seconds
+        self._mesh = tuple(forecast.inferred.sizes.items())
+        self._graph = Graph()
+        self._values: dict[Value, _Node] = {}
+        self._shared: dict[tuple[Value, Hashable], _Node] = {}
+        self._sites = [site for site in forecast.sites if not freedom.free.isdisjoint(site.values)]
+        self._readers = Counter(
+            (value, forecast.job(value, site)) for site in self._sites for value in site.operands
+        )
+
+    def solve(self) -> list[Site]:
+        """Puts the best choices into the forecast. Returns the sites that they affect."""
+        choices = {site: self._add_site(site) for site in self._sites}
+        around = {self._held(value).number for value in self._freedom.moved}
+        around.update(choices[site][0] for site in self._freedom.conflicts if site in choices)
+        labels = self._graph.solve(around, [node.number for node in self._shared.values()])
+        changed, affected = set(), []
+        for value, node in self._values.items():
+            if label := labels[node.number]:
+                self._forecast.held[value] = node.layouts[label]
+                changed.add(value)
+        for site, (number, solutions) in choices.items():
+            if labels[number] or not changed.isdisjoint(site.values):
+                site.solution = solutions[labels[number]]
+                self._forecast.find_moves(site)
+                affected.append(site)
+        return affected
+
+    def _add_site(self, site: Site) -> tuple[int, Sequence[Solution]]:
+        """Adds the node of `site` and its edges. Returns its number, and what its labels mean."""
+        sources = {i: self._source(v, site) for i, v in enumerate(site.operands) if v.ndim}
+        solutions, costs = [site.solution], np.zeros(1)
+        if site.rule and site not in self._freedom.pinned:
+            split, read = tuple(site.solution.split.items()), site.solution.operands
+            solutions += solutions_along(
+                self._axis, self._mesh, site.rule, site.lengths, split, read, site.is_product
+            )
+            costs = np.zeros(len(solutions))
+            if site.op and site.computes:
+                once = self._seconds.running(site.op, site.rule.operands, solutions)
+                costs = self._forecast.runs(site.results[0]) * once
+        number = self._graph.add_node(costs)
+
+        for i, source in sources.items():
+            wanted = tuple([each.operands[i] for each in solutions])
+            self._connect(site.operands[i], source, _Node(number, wanted))
+        for i, value in enumerate(site.results):
+            if value.ndim:
+                made = tuple([each.results[i] for each in solutions])
+                self._connect(value, _Node(number, made), self._held(value))
+        return number, solutions
+
+    def _held(self, value: Value) -> _Node:
+        """The node for the layout in which `value` is held."""
+        if value not in self._values:
+            freedom, now = self._freedom, self._forecast.held[value]
+            layouts: _Layouts = (now,)
+            if value in freedom.free:
+                may_grow = value not in freedom.stored or value in freedom.gatherable
+                may_sum = self._forecast.may_be_partial(value)
+                layouts = layouts_along(self._axis, self._mesh, value.shape, now, may_grow, may_sum)
+            costs = self._forecast.runs(value) * self._seconds.holding(value, layouts)
+            self._values[value] = _Node(self._graph.add_node(costs), layouts)
+        return self._values[value]
+
+    def _source(self, value: Value, site: Site) -> _Node:
+        """The node that `site` reads `value` from. Several readers in one job share a reshard."""
+        held, key = self._held(value), (value, self._forecast.job(value, site))
+        if self._readers[key] < 2 or (site.is_product and value in self._freedom.fsdp_weights):
+            return held
+        if key not in self._shared:
+            now, may_sum = held.layouts[0], self._forecast.may_be_partial(value)
+            layouts = layouts_along(self._axis, self._mesh, value.shape, now, True, may_sum)
+            self._shared[key] = _Node(self._graph.add_node(np.zeros(len(layouts))), layouts)
+            self._connect(value, held, self._shared[key])
+        return self._shared[key]
+
+    def _connect(self, value: Value, source: _Node, target: _Node) -> None:
+        once = self._seconds.reshards(value.shape, value.itemsize, source.layouts, target.layouts)
+        self._graph.add_edge(source.number, target.number, self._forecast.runs(value) * once)

@@ -1,0 +1,174 @@
+"""Completes the chosen layouts, with the axes that only share out a chunk or store state.
+
+The layout pass decides how a weight is split while the model uses it, say as P(None, "model").
+With `fsdp_axis="data"` it is stored as P("data", "model"), and so is its optimizer state. Which
+weights are stored in parts over the ranks is known only after the place pass. So such axes are
+added here, and none of the chosen ones moves: the pipe axis in spanning chunks, and then the pipe
+axis, FSDP's and ZeRO's on state that is at rest.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from jaxpipe.ir.layout import Sizes, ways
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import JoinStack, Scan, SplitStack
+from jaxpipe.ir.parts import refined
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.weights import is_weight
+from jaxpipe.partitioner.hoisting import Room, hoistable
+from jaxpipe.partitioner.inferred import Inferred, Requests, all_values
+from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
+from jaxpipe.partitioner.propagate import find_pins, find_weights, spread_given
+from jaxpipe.partitioner.relations import Relation, step_relations
+from jaxpipe.partitioner.spread import Closed, Spread, closing
+
+
+def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes) -> Inferred:
+    """The layouts of all values of `program`, which may have ops that are newer than `chosen`."""
+    chosen, values = chosen.with_copies(program), all_values(program)
+    has_new_values = bool(chosen.dims) and not values <= chosen.known
+    spans = any(loop.split_lengths for loop in program.find(Loop))
+    uses_pipe = spans or program.find(SplitStack) or requests.split_at_rest
+    if not (has_new_values or uses_pipe or requests.zero_axes or requests.fsdp_axes):
+        return chosen
+
+    relations = step_relations(program, requests.successors)
+    weights = find_weights(program, relations, requests.batch)
+    spread = Spread(chosen.sizes, weights, relations)
+    spread.dims, activations = dict(chosen.dims), set(chosen.activations)
+    if has_new_values:
+        pins = find_pins(program, mesh, requests.pipe_axis)
+        new = [x for x in relations if not all(value in chosen.known for value in x.values)]
+        activations |= spread_given(spread, new, requests, pins, chosen.known)
+    if requests.pipe_axis:
+        _add_pipe_axis(spread, program, relations, requests, chosen.batch_axes)
+
+    fsdp = refined(requests.fsdp_axes, chosen.sizes)
+    zero = refined(requests.zero_axes, chosen.sizes)
+    model = _read_by_model(relations, weights, activations) if fsdp or zero else set()
+    state = set(requests.successors.values())
+    resting = [relation for relation in relations if relation.outer and relation.is_cheap]
+    fsdp_axes, takes_room = {*chosen.batch_axes, *fsdp}, chosen.takes_room
+    if fsdp:
+        for value in program.inputs:
+            if (value in model or value in state) and is_weight(value):
+                spread.add(value, fsdp, _longest_first(value))
+        closed = closing([*program.inputs, *(activations - weights)])
+        if requests.room is Room.ALL:  # Weights are gathered before any loop or scan reads them.
+            spread.run(resting, fsdp, closed)
+            fsdp_axes, takes_room = fsdp_axes.difference(fsdp), True
+        else:
+            gathered = hoistable(program, requests.room, for_fsdp=True)
+            cheap = [relation for relation in relations if relation.is_cheap]
+            spread.run(cheap, fsdp, closed | closing(gathered))
+            takes_room |= any(value.ndim for value in gathered & weights)
+    if zero:
+        for value in state - model:
+            spread.add(value, zero, _longest_first(value))
+        spread.run(resting, zero, closing([*program.inputs, *model]))
+    return replace(
+        chosen,
+        dims=spread.sharded(),
+        known=values,
+        weights=weights,
+        fsdp_axes=fsdp_axes,
+        at_rest=zero,
+        takes_room=takes_room,
+    )
+
+
+def _add_pipe_axis(
+    spread: Spread,
+    program: Program,
+    relations: Sequence[Relation],
+    requests: Requests,
+    batch_axes: Collection[str],
+) -> None:
+    """Splits spanning chunks, stacks of layers and the weights that no one rank owns."""
+    pipe = requests.pipe_axis
+    assert pipe is not None
+    on_one_rank = {v for op in program.ops if op.tag.rank is not None for v in op.outputs}
+    fixed = closing([*on_one_rank, *requests.batch])
+    for loop in program.find(Loop):
+        if loop.split_lengths:
+            _span(spread, loop, relations, pipe, batch_axes, fixed)
+
+    resting = [x for x in relations if x.outer and x.is_cheap and _is_whole_mesh(x.op)]
+    stacks = [op.inputs[0] for op in program.find(SplitStack)]
+    for value in stacks:
+        spread.add(value, (pipe,), [0])
+    # A rank's own layers stay on it through any op of the optimizer.
+    updating = outside_loops(program, relations) if stacks else resting
+    spread.run(updating, {pipe}, fixed)
+    for value in requests.split_at_rest:
+        spread.add(value, (pipe,), range(value.ndim)[::-1])
+    spread.run(resting, {pipe}, fixed)
+    split_by_layers(spread, program, updating, pipe, fixed)
+
+
+def _longest_first(value: Value) -> list[int]:
+    """The dimensions to split at rest, in order. A stack's short first one is cut into chunks."""
+    return sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
+
+
+def _span(
+    spread: Spread,
+    loop: Loop,
+    relations: Sequence[Relation],
+    pipe: str,
+    batch_axes: Collection[str],
+    fixed: Closed,
+) -> None:
+    """Spreads `pipe` from the weights and gradients of a loop's spanning chunks.
+
+    The pipe axis goes before the batch's on a dimension, so that FSDP can gather those alone.
+    """
+    body = loop.body
+    lengths: dict[int | None, int] = dict(zip(loop.spanning, loop.split_lengths, strict=True))
+    seeds = [(value, op) for value in loop.shared_inputs for op in body.consumers[value]]
+    seeds += [(op.outputs[0], op) for op in loop.results[loop.first_gradient :]]
+    for value, op in seeds:
+        dims = list(spread.dims.get(value, ((),) * value.ndim))
+        found = [dim for dim, n in enumerate(value.shape) if n == lengths.get(op.tag.chunk)]
+        if found and not any(pipe in axes for axes in dims):
+            held = dims[found[-1]]
+            dims[found[-1]] = tuple(sorted((*held, pipe), key=lambda axis: axis in batch_axes))
+            if lengths[op.tag.chunk] % ways(dims[found[-1]], spread.sizes) == 0:
+                spread.dims[value] = tuple(dims)
+
+    ops = set(_with_scanned(op for op in body.ops if op.tag.chunk in lengths))
+    whole = closing(body.inputs)
+    spread.run([relation for relation in relations if relation.op in ops], {pipe}, whole)
+    # From there it spreads out of the loop, to the weights and their gradients, but not back in.
+    whole |= closing([*body.outputs, *loop.stacked_operands])
+    spread.run(
+        [relation for relation in relations if relation.op is loop], {pipe}, {**whole, **fixed}
+    )
+
+
+def _with_scanned(ops: Iterable[Op]) -> Iterator[Op]:
+    """`ops`, and the ops in the bodies of those that are scans."""
+    for op in ops:
+        yield op
+        if isinstance(op, Scan):
+            yield from _with_scanned(op.body.ops)
+
+
+def _is_whole_mesh(op: Op | None) -> bool:
+    """Whether `op` runs on all ranks, so that the pipe axis may spread through it."""
+    return op is None or (op.tag.rank is None and not isinstance(op, SplitStack | JoinStack))
+
+
+def _read_by_model(
+    relations: Sequence[Relation], weights: Collection[Value], batch: Collection[Value]
+) -> set[Value]:
+    """The weights that meet the batch. Other state is the optimizer's."""
+    found: set[Value] = set()
+    for relation in reversed(relations):
+        enters_loop = isinstance(relation.op, Loop)
+        if relation.op and (
+            enters_loop or any(v in batch or v in found for v, _ in relation.results)
+        ):
+            found.update(value for value, _ in relation.operands if value in weights)
+    return found

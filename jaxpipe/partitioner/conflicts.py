@@ -1,0 +1,171 @@
+"""Finds where layouts conflict, and what the solver may change to settle that.
+
+Seconds alone would have each device run all of a small model. They would also gather every weight
+of a tensor-parallel one before the loop, and spend any memory to save a collective. So the solver
+stays within what the user's specs imply:
+
+- An axis splits the same products as it did after propagation, if perhaps along other dimensions.
+- What is stored stays split by its axes: results, stacks, stashes and the weights that a loop
+  reads. Only a weight that had to be gathered anyway may be gathered early, if there is `Room`.
+- A product that gathers a weight along the batch's axes is no conflict. Specs ask for FSDP so.
+"""
+
+from collections.abc import Collection, Iterator, Set
+from functools import cached_property
+from typing import NamedTuple
+
+from jaxpipe.ir.analysis import DisjointSets
+from jaxpipe.ir.control import stacked_results, uncarried_operands
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.ops import Constraint, Iteration, Scan
+from jaxpipe.ir.program import Op, Value
+from jaxpipe.partitioner.forecast import Forecast, Site
+from jaxpipe.partitioner.hoisting import Room, hoistable
+from jaxpipe.partitioner.inferred import Requests
+from jaxpipe.partitioner.scope import job_of
+
+
+class Freedom(NamedTuple):
+    """What the solver may change along one axis.
+
+    Attributes:
+      conflicts: The sites at which a reshard may be avoidable. Changes start there, or at `moved`.
+      moved: The values that are resharded at those sites, or in loops that don't change them.
+      free: The values whose layouts it chooses.
+      stored: The values that would take more memory without the axis.
+      gatherable: Those that may lose it all the same.
+      fsdp_weights: The weights that each reader gathers for itself.
+      pinned: The sites that keep their split.
+    """
+
+    conflicts: Collection[Site]
+    moved: Set[Value]
+    free: Set[Value]
+    stored: Set[Value]
+    gatherable: Set[Value]
+    fsdp_weights: Set[Value]
+    pinned: Collection[Site]
+
+
+class Conflicts:
+    """Answers for the layouts that `forecast` has at the time."""
+
+    def __init__(self, forecast: Forecast, requests: Requests) -> None:
+        self._forecast, self._requests = forecast, requests
+        self._known_rows: dict[str, set[Value]] = {}
+
+    def freedom(self, axis: str) -> Freedom | None:
+        """What is worth choosing anew along `axis`, or None if nothing is.
+
+        If only FSDP's weights move, all that is left to choose is whether they move inside a loop.
+        """
+        forecast, is_batch_axis = self._forecast, axis in self._forecast.inferred.batch_axes
+        gathers, scattered = [], set()
+        for site in forecast.sites:
+            for value, move in site.moves:
+                if axis in move.axes and move.kind in ("all_gather", "all_to_all"):
+                    gathers.append((site, value))
+                elif axis in move.axes and move.kind == "psum_scatter":
+                    scattered.add(value)
+        if not (gathers or scattered):
+            return None
+
+        weights = self._split_weights(axis)
+        conflicts = [(x, v) for x, v in gathers if not self._is_expected(x, v, axis, weights)]
+        invariants = scattered.union(value for _, value in gathers) & self._loop_invariants
+        if not (conflicts or invariants):
+            return None
+        early = set(invariants)
+        if is_batch_axis:  # A product may gather its operands to spare a gradient's reduce-scatter.
+            early.update(site.results[0] for site, _ in gathers if site.is_product)
+        allowed = hoistable(forecast.program, self._requests.room, is_batch_axis)
+        free = forecast.held if conflicts else self._loop_invariants
+        return Freedom(
+            conflicts={site for site, _ in conflicts} if forecast.loop_bodies else forecast.sites,
+            moved=invariants.union(value for _, value in conflicts),
+            free={value for value in free if value.ndim} - self.fixed,
+            stored=self._stored | weights if is_batch_axis else self._stored,
+            gatherable=self._connected(early & allowed, allowed),
+            fsdp_weights=weights if is_batch_axis else set(),
+            pinned=() if conflicts else {site for site, _ in gathers},
+        )
+
+    @cached_property
+    def fixed(self) -> set[Value]:
+        """The values whose layouts the solver doesn't choose."""
+        found = {*self._forecast.program.inputs, *self._forecast.over_ranks}
+        for site in self._forecast.sites:
+            if site.rule is None or isinstance(site.op, Constraint):
+                found.update(site.results)
+        return found
+
+    def _split_weights(self, axis: str) -> set[Value]:
+        """The weights that are stored split by `axis`, and their casts, slices and transposes."""
+        forecast, weights = self._forecast, self._forecast.inferred.weights
+        found = {v for v in forecast.program.inputs if axis in forecast.held[v].sharded} & weights
+        for site in forecast.sites:
+            if sources := found.intersection(site.operands):
+                largest = max(value.size for value in sources)
+                found.update(v for v in site.results if v in weights and v.size <= largest)
+        return found
+
+    def _is_expected(self, site: Site, value: Value, axis: str, weights: Set[Value]) -> bool:
+        """Whether nothing else could or should move in place of `value`, which `site` gathers."""
+        if isinstance(site.op, Loop) and site.results[0] in site.op.sliced_inputs:
+            return True  # A micro-batch is too short for the axis.
+        if value not in weights or not site.computes:
+            return False
+        if site.is_product:
+            return not self._from_rows(axis).isdisjoint(site.operands)
+        return any(value.size < result.size for result in site.results)  # A scale or a bias.
+
+    def _from_rows(self, axis: str) -> set[Value]:
+        """What is computed from the inputs of the batch whose rows `axis` splits."""
+        if axis not in self._known_rows:
+            held = self._forecast.held
+            found = {v for v in self._requests.batch if v.ndim and axis in held[v].dims[0]}
+            for site in 2 * self._forecast.sites:  # A carry goes back to the start of a body.
+                if site.op and not found.isdisjoint(site.operands):
+                    found.update(site.results)
+            self._known_rows[axis] = found
+        return self._known_rows[axis]
+
+    @cached_property
+    def _loop_invariants(self) -> set[Value]:
+        return hoistable(self._forecast.program, Room.ALL, for_fsdp=False)
+
+    def _connected(self, roots: Collection[Value], among: Set[Value]) -> set[Value]:
+        """Those values `among` which a chain of sites joins to one of `roots`."""
+        families = DisjointSets()
+        for site in self._forecast.sites if roots else ():
+            families.join(value for value in site.values if value.ndim and value in among)
+        wanted = set(map(families.find, roots))
+        return {value for value in among if families.find(value) in wanted}
+
+    @cached_property
+    def _stored(self) -> set[Value]:
+        """The values that outlast a job, a step of a loop, or the step itself."""
+        forecast, requests = self._forecast, self._requests
+        found = set(forecast.sum_carries)
+        for i, value in enumerate(forecast.program.outputs):
+            if value not in requests.given and i not in requests.successors:
+                found.add(value)
+        for program in forecast.programs:
+            for op in program.ops:
+                found.update(_stored_by(op))
+        for body in forecast.loop_bodies:
+            for value, op in body.producers.items():
+                if any(job_of(reader.tag) != job_of(op.tag) for reader in body.consumers[value]):
+                    found.add(value)
+        return found
+
+
+def _stored_by(op: Op) -> Iterator[Value]:
+    if isinstance(op, Loop):
+        yield from (*op.stacked_operands, *op.body.inputs, *op.body.outputs)
+    elif isinstance(op, Iteration):
+        for body in op.bodies:
+            yield from uncarried_operands(op, body)
+    if isinstance(op, Scan):
+        for stack, layer in stacked_results(op).items():
+            yield from (stack, layer)
