@@ -77,7 +77,8 @@ def _partition_ops(scope: Scope, is_step: bool = False) -> None:
         elif not (experts.partition(op) or partition_reshape(scope, op)):
             _primitive(scope, op, outputs, is_step)
         for value in op.outputs:
-            if value in scope.context.inferred.chosen and not scope.layout(value).partial:
+            is_chosen = value in scope.context.inferred.chosen and not isinstance(op, Result)
+            if is_chosen and not scope.layout(value).partial:
                 _to_inferred_layout(scope, value, op.tag)
             scope.hand_off(value, op.tag)
             layout = scope.layout(value)
@@ -205,6 +206,8 @@ def _barrier(scope: Scope, op: Barrier) -> None:
 def _result(scope: Scope, op: Result) -> None:
     """Partial sums are accumulated as they are, and reduced once, after the loop."""
     layout = _stackable(scope, op.inputs[0], op.outputs[0], op.tag)
+    if op.outputs[0] in scope.context.inferred.chosen and not layout.partial:
+        layout = scope.inferred(op.outputs[0], op.tag)
     if not op.linear:
         layout = layout.with_partial(())
     _add(scope, op, _get_all(scope, op, [layout]), [layout])
