@@ -1,4 +1,4 @@
-.PHONY: bench-torch bench-plot bench-partitioners bench-first-call
+.PHONY: bench-torch bench-plot bench-partitioners bench-first-call bench-planning
 
 bench: $(VENV)/.base
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -17,3 +17,7 @@ bench-partitioners: $(VENV)/.base
 # make bench-first-call ARGS="--layers 12 --ways place"
 bench-first-call: $(VENV)/.base
 	$(BIN)/python -m benchmarks.first_call $(ARGS)
+
+# make bench-planning ARGS="--plans 'Gemma 3 27B' --searches"
+bench-planning: $(VENV)/.base
+	$(BIN)/python -m benchmarks.planning $(ARGS)

@@ -32,6 +32,8 @@ class Layer:
     inner_pin: Spec | None = None
     by_row: bool = False
     """Whether the block sees each row alone, under `vmap`, so that it can't mix rows."""
+    repeats: int | None = None
+    """An earlier layer that this one is a copy of, with the same specs, as in a Python loop."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         sizes = {"d": self.width, "o": self.out, "h": self.hidden, "1": 1, "3": 3}

@@ -57,6 +57,7 @@ def draw(seed: int) -> Case:
     microbatches = dice.pick([1, 2, 2, 3, 3, 4, 4, 5, 6, 8])
     schedule, chunks, total = draw_schedule(dice, mesh.get("pipe", 1), microbatches)
     model = _model(Dice(seed, "model"), mesh, total, options["layout"])
+    model = _with_repeats(Dice(seed, "repeats"), model)
     dice = Dice(seed, "plain")
     is_plain = dice.chance(0.5)
     if is_plain and dice.chance(0.8):  # Then it must be accepted.
@@ -137,6 +138,34 @@ def _model(dice: Dice, mesh: dict[str, int], chunks: int, layout: str) -> Model:
         weight_penalty=dice.chance(0.15),
         aux={name: dice.pick(REDUCTIONS) for name in AUX if dice.chance(0.25)},
     )
+
+
+def _with_repeats(dice: Dice, model: Model) -> Model:
+    """`model`, in which one or two layers may be repeated often enough to be rolled."""
+    layers, period = list(model.layers), dice.pick([1, 1, 2])
+    places = []
+    for start in range(len(layers) - period + 1):
+        own = layers[start : start + period]
+        if own[0].width == own[-1].out and not any(layer.stack for layer in own):
+            places.append(start)
+    if not places or not dice.chance(0.4):
+        return model
+    start = dice.pick(places)
+    end, count = start + period, period * dice.pick([4, 5, 6] if period == 1 else [4])
+
+    def moved(position: int) -> int:
+        return position + count if position >= end else position
+
+    copies = []
+    for i in range(count):
+        original = layers[start + i % period]
+        owner = end + i if original.owner == start + i % period else original.owner
+        copies.append(replace(original, owner=owner, repeats=original.owner))
+    later = [
+        replace(x, owner=moved(x.owner), skip_from=x.skip_from and moved(x.skip_from))
+        for x in layers[end:]
+    ]
+    return replace(model, layers=(*layers[:end], *copies, *later))
 
 
 def _segments(layer: Layer) -> int:

@@ -54,10 +54,21 @@ def draw_specs(dice: Dice, case: Case) -> dict[str, Spec]:
     batch = dict.fromkeys(["batch/tokens", "batch/mask"], (case.rows, case.model.length))
     specs = {}
     for path, shape in (case.model.shapes() | batch).items():
-        if (wanted := _wanted(dice, case, path, len(shape))) is not None:
+        if original := _original(case, path):
+            specs |= {path: specs[original]} if original in specs else {}
+        elif (wanted := _wanted(dice, case, path, len(shape))) is not None:
             spec = on_mesh(wanted, case.mesh)
             specs[path] = spec if case.uneven_specs else dividing(spec, shape, case.mesh)
     return specs
+
+
+def _original(case: Case, path: str) -> str | None:
+    """The path of the same weight in the layer that this one's repeats, if it repeats one."""
+    match path.split("/"):
+        case [argument, "layers", index, name]:
+            repeats = case.model.layers[int(index)].repeats
+            return None if repeats is None else f"{argument}/layers/{repeats}/{name}"
+    return None
 
 
 def _wanted(dice: Dice, case: Case, path: str, ndim: int) -> Spec | None:

@@ -119,7 +119,9 @@ def test_equal_chunks_share_code():
         names = [eqn.primitive.name for eqn, _ in emitted(step, *args)]
         return names.count("dot_general"), names.count("sqrt")
 
-    assert products(3) == products(8) == (2 + 3 + 3, 2)
+    assert products(3) == (2 + 3 + 3, 2)
+    # The first layer isn't rolled with the others, so its update is staged too. XLA merges the two.
+    assert products(6) == products(8) == (2 + 3 + 3, 2 + 2)
 
 
 def test_a_second_call_neither_compiles_nor_moves_and_donates(caplog):

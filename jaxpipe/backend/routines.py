@@ -13,7 +13,7 @@ from jaxpipe.backend.allocation import Allocation, Route, SavedValues
 from jaxpipe.backend.places import Channel, HostStash, Place
 from jaxpipe.ir.analysis import program_signature
 from jaxpipe.ir.loop import Loop, Result, Task, ops_by_task
-from jaxpipe.ir.ops import Scan
+from jaxpipe.ir.ops import Layer, Scan
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import free_values
 
@@ -139,6 +139,8 @@ def streamed(
     kept_in: dict[Value, Source | Sink] = dict(zip(values, ends, strict=True))
     stacks: dict[Value, Source | Sink] = {}
     for scan in program.find(Scan):
+        if isinstance(scan, Layer):  # It has no stacks.
+            continue
         stacks |= {v: kept_in[v] for v in scan.stacked_inputs if v in program.inputs}
         for value in scan.outputs[scan.carries :]:
             readers = program.consumers[value]

@@ -6,8 +6,8 @@ A wrong guess costs time, never correctness.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 
-from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.trees import Structure
 
@@ -19,14 +19,19 @@ _MOST_SOURCES = 8
 
 
 def find_successors(
-    program: Program, arguments: Structure, results: Structure, *, scalars: bool = False
+    program: Program,
+    arguments: Structure,
+    results: Structure,
+    *,
+    has_loop: bool,
+    scalars: bool = False,
 ) -> dict[int, int]:
     """For each output that *succeeds* an input, by being fed back as it, that input's position.
 
     A subtree of the result succeeds the subtree of the arguments that has its structure and types.
     If several do, it is the one from which it is most directly computed. A single array could match
     by chance, so it must be an update of the input, or the input must be an argument by itself in
-    a step with a micro-batch loop. Scalars have no layout to keep, and count only with `scalars`.
+    a step that `has_loop`. Scalars have no layout to keep, and count only with `scalars`.
     """
     parts = defaultdict(list)
     tops = [tree for group in arguments.children() for tree in group.children()]
@@ -34,7 +39,7 @@ def find_successors(
         parts[_types(program.inputs, start, tree)].append((tree, start))
     starts = [sum(tree.num_leaves for tree in tops[:i]) for i in range(len(tops))]
     bare_arrays = {start for tree, start in zip(tops, starts, strict=True) if tree.num_leaves == 1}
-    distances = _distances(program)
+    distances = program.once(_distances, partial(_distances, program))
     successors: dict[int, int] = {}
 
     def match(tree: Structure, start: int) -> None:
@@ -47,7 +52,7 @@ def find_successors(
             s for like, s in parts.get(_types(program.outputs, start, tree), ()) if like == tree
         ]
         if len(outputs) == 1:
-            through_loop = bare_arrays if program.find(Loop) else ()
+            through_loop = bare_arrays if has_loop else ()
             found = [first for first in found if distance(first) < _FAR or first in through_loop]
         if found:
             first = min(found, key=distance)

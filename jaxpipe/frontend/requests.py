@@ -106,7 +106,7 @@ def stated_specs(call: Call, options: Options) -> list[PartitionSpec | None]:
 
 def requested_of_outputs(traced: Traced, options: Options) -> list[Layout | None]:
     """Each result's layout by its spec; else the one that the step pins it to."""
-    program, sizes = traced.program, options.target.sizes
+    program, sizes = traced.as_written, options.target.sizes
     result = traced.result_tree.unflatten([value.struct for value in program.outputs])
     specs, matched = options.out_specs, set[re.Pattern[str]]()
     by_position = type(specs) in (tuple, list) and type(result) in (tuple, list)

@@ -18,6 +18,7 @@ from jaxpipe.frontend.meshes import Ambient, ambient_choices, trace_under
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.settings import Settings, current_settings, is_debugging
 from jaxpipe.ir.analysis import program_signature
+from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.memories import HOST_KIND, copied, is_host_type, is_offload
 from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Program, Value
@@ -137,7 +138,8 @@ def trace_step(
     traced, ambient = _trace(fn, call, call.in_host, options, choices)
     if not traced.host_outputs:
         return traced
-    successors = find_successors(traced.program, call.tree, traced.result_tree, scalars=True)
+    trees, has_loop = (call.tree, traced.result_tree), bool(traced.program.find(Loop))
+    successors = find_successors(traced.program, *trees, has_loop=has_loop, scalars=True)
     in_host = call.in_host.union(successors[i] for i in traced.host_outputs if i in successors)
     if in_host == call.in_host:
         return traced

@@ -21,6 +21,8 @@ Visitor = Callable[[Op, bool, bool], bool]
 _LARGEST_COMPARED = 4096
 """Entries. A larger NumPy array in an op's parameters is compared by identity, not by value."""
 
+_SIMPLE = type(None), int, str, np.dtype
+
 _ACTIVATIONS = inspect.getfile(jax.nn.softmax)
 
 
@@ -68,9 +70,11 @@ def _taint_loop(op: Iteration, flags: list[bool], visit: Visitor, guarded: bool)
 
 def signature(op: Op) -> Hashable:
     """Equal for two ops only if they compute the same from the same operands."""
-    results = tuple((value.shape, value.dtype, value.weak) for value in op.outputs)
+    results = tuple([(value.shape, value.dtype, value.weak) for value in op.outputs])
+    if type(op) is Op and not op.bodies:  # This is the usual case.
+        return op.name, op.primitive, frozen(op.params), op.context, results
     bodies = tuple(body.once(signature, partial(program_signature, body)) for body in op.bodies)
-    parameters = _activation(op) or _frozen(op.params), _frozen(op.attributes()), op.context
+    parameters = _activation(op) or frozen(op.params), frozen(op.attributes()), op.context
     return type(op).__qualname__, op.name, op.primitive, parameters, results, bodies
 
 
@@ -100,14 +104,14 @@ def program_signature(program: Program) -> Hashable:
     return inputs, tuple(ops), tuple(numbers[value] for value in program.outputs)
 
 
-def _frozen(item: Any) -> Hashable:
+def frozen(item: Any) -> Hashable:
     """A parameter in a form that can be hashed, and is equal only for equal parameters."""
-    if isinstance(item, str | int | None):
+    if isinstance(item, _SIMPLE):
         return item
-    if isinstance(item, Mapping):
-        return tuple((key, _frozen(value)) for key, value in item.items())
-    if isinstance(item, list | tuple):
-        return tuple(map(_frozen, item))
+    if isinstance(item, (list, tuple)):
+        return tuple(map(frozen, item))
+    if isinstance(item, (dict, Mapping)):
+        return tuple(zip(item, map(frozen, item.values()), strict=True))
     if isinstance(item, Op):
         return signature(item), tuple(value.type for value in item.inputs)
     if isinstance(item, float | complex | np.generic | np.ndarray) and (

@@ -29,6 +29,7 @@ from jaxpipe.ir.ops import (
     CustomDerivative,
     JoinStack,
     Mark,
+    Rolled,
     Scan,
     ShardMap,
     SplitStack,
@@ -36,6 +37,7 @@ from jaxpipe.ir.ops import (
 )
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Checkpoint, Op, Program, Tag, Value
+from jaxpipe.ir.scopes import ROLLED_SCOPE
 
 _CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"})
 _ATTRIBUTED_CALLS = frozenset({"compute_on", "xla_metadata_call"})
@@ -199,7 +201,8 @@ class _Importer:
         if name == "scan":
             consts, carries = compat.scan_counts(params)
             options = {key: params[key] for key in ("length", "reverse", "unroll")}
-            scan = Scan(inputs, outputs, tag, consts=consts, carries=carries, **options)
+            kind = Rolled if ROLLED_SCOPE in tag.scope else Scan
+            scan = kind(inputs, outputs, tag, consts=consts, carries=carries, **options)
             return scan.with_bodies(self.program(params["jaxpr"]))
         if name == "while":
             loop = While(

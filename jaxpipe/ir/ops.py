@@ -19,6 +19,7 @@ from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.primitives import constraint_p, retype_p
 from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.scopes import ROLLED_SCOPE
 
 Item = TypeVar("Item")
 
@@ -145,6 +146,31 @@ class Scan(Iteration):
             step, list(carries), list(stacked), self.length, self.reverse, self.unroll
         )
         return [*last, *outputs]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rolled(Scan):
+    """The layers of a Python loop, or an optimizer's work on a weight of each, as one scan.
+
+    Its stacks are only for the passes. The unroll pass replaces it by a `Layer` for each step.
+    """
+
+    name: str = "rolled"
+    unroll: int | bool = 1
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        with jax.named_scope(ROLLED_SCOPE):
+            return super().run(*args)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer(Scan):
+    """One step of a `Rolled` op. It has no carries, and one array where a scan has a stack."""
+
+    name: str = "layer"
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        return evaluate(self.body, *args)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

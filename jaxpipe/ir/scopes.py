@@ -11,6 +11,12 @@ from typing import Literal, NamedTuple
 _SCOPE = re.compile(r"as_kernel_(\w*?)_flops_([\d.]+(?:e[+-]\d+)?)")
 _TRANSFORM = re.compile(r"\b(jvp|transpose)\(")
 
+DIRECTION_SCOPES = {None: "", "forward": "jvp()", "backward": "transpose(jvp())"}
+"""A scope for each answer of `direction`."""
+
+ROLLED_SCOPE = "jaxpipe_rolled_layers"
+"""Is around a `Rolled` op while JAX differentiates it as a scan."""
+
 
 @functools.lru_cache(maxsize=4096)
 def direction(scope: str) -> Literal["forward", "backward", None]:

@@ -139,6 +139,7 @@ _HARMLESS_ROWS = (
     (_NONE, "cond"),  # Its branches decide.
     # jaxpipe's own ops.
     (_T.KEEPS_ORDER, "alias result"),
+    (_T.IN_PLACE, "layer"),  # Its body decides.
     (_T.ANY_FLOAT, "join_stack split_stack"),
     (_FUSED | _T.IN_PLACE, "by_rank"),
     (_FUSED, "from_rank mask splice"),
@@ -173,7 +174,7 @@ _OTHER_ROWS = (
     ),
     (_T.EXPENSIVE, f"{CUDNN_ATTENTION} scaled_matmul scaled_matmul_wrapper"),
     (_T.COMMUNICATES, "ragged_all_to_all"),
-    (_T.IN_PLACE, "scan"),
+    (_T.IN_PLACE, "rolled scan"),
     (_T.IN_PLACE | _T.EXPENSIVE, "while"),
 )
 

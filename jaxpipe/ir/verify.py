@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Alias, Barrier, Cond, Constraint, Iteration, Scan, ShardMap, While
+from jaxpipe.ir.ops import Alias, Barrier, Cond, Constraint, Iteration, Layer, Scan, ShardMap, While
 from jaxpipe.ir.printing import format_type
 from jaxpipe.ir.program import Op, Program, Value
 
@@ -58,7 +58,7 @@ def _agreements(op: Op) -> Iterator[tuple[str, Sequence[Value], Sequence[Value]]
         sliced = [value.stacked(op.microbatches) for value in op.sliced_inputs]
         yield "operands", op.body_operands(), [*op.shared_inputs, *sliced]
         yield from _accumulators(op)
-    elif isinstance(op, Iteration):
+    elif isinstance(op, Iteration) and not isinstance(op, Layer):
         length = op.length if isinstance(op, Scan) else 0
         for body in op.bodies:
             consts, carries, slices = op.parts(body.inputs)

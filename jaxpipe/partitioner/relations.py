@@ -7,7 +7,7 @@ from functools import partial
 from jaxpipe.ir.control import links
 from jaxpipe.ir.layout import Axes, Dims
 from jaxpipe.ir.loop import Loop, Result
-from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, SplitStack
+from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, Rolled, SplitStack
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.sharding.rule import Factor, Factors, Rule
@@ -80,7 +80,10 @@ def find_relations(program: Program, outer: bool = True) -> Iterator[Relation]:
         if isinstance(op, Loop):
             yield from _loop_relations(program, op)
         elif isinstance(op, Iteration | Cond | Call):
-            yield from links(op, partial(alike, op=op), _relations_inside)
+            # The optimizer's ops are the step's own, even if those of all layers are rolled.
+            is_own = outer and isinstance(op, Rolled) and not op.carries
+            inside = partial(_relations_inside, outer=is_own)
+            yield from links(op, partial(alike, op=op, outer=is_own), inside)
         elif isinstance(op, Barrier | Result | Constraint):
             yield from (alike(*pair, op, outer) for pair in zip(op.inputs, op.outputs, strict=True))
         elif isinstance(op, SplitStack | JoinStack):
@@ -112,5 +115,5 @@ def _loop_relations(program: Program, loop: Loop) -> Iterator[Relation]:
     yield from (alike(*pair, loop) for pair in zip(loop.summands, loop.outputs, strict=True))
 
 
-def _relations_inside(body: Program) -> list[Relation]:
-    return body.once(find_relations, lambda: list(find_relations(body, outer=False)))
+def _relations_inside(body: Program, outer: bool) -> list[Relation]:
+    return body.once((find_relations, outer), lambda: list(find_relations(body, outer)))

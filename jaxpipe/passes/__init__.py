@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from jaxpipe.frontend.layers import with_layers_rolled
 from jaxpipe.frontend.marked import static_and_donated
 from jaxpipe.frontend.meshes import specs_in_types, under_mesh
 from jaxpipe.frontend.options import Options
@@ -21,6 +22,7 @@ from jaxpipe.passes import (
     combine,
     cut,
     differentiate,
+    divide,
     hoist,
     layout,
     lower,
@@ -32,6 +34,7 @@ from jaxpipe.passes import (
     schedule,
     span,
     trace,
+    unroll,
 )
 from jaxpipe.passes.compilation import Compilation, Fact
 from jaxpipe.passes.cut.prices import DryRun
@@ -59,7 +62,7 @@ def _dry_run(compilation: Compilation, loop: Loop) -> DryRun:
     done = hoist.run(differentiate.run(alone)).program
 
     step, [loop] = compilation.program, done.find(Loop)
-    ops = *ancestors(step.ops, inputs), *ancestors(done.ops, loop.outputs)
+    ops = *ancestors(step.ops, inputs), *ancestors(done.ops, (), also=[loop])
     part = replace(
         compilation,
         program=Program(step.inputs, ops, loop.outputs),
@@ -80,6 +83,7 @@ PASSES = (
     Pass("trace", trace.run, needs=_GLOBAL, leaves=_GLOBAL),
     Pass("cut", partial(cut.run, dry_run=_dry_run), needs=_GLOBAL, leaves=_GLOBAL | _CHUNKS),
     Pass("differentiate", differentiate.run, needs=_GLOBAL | _CHUNKS, leaves=_GLOBAL | _JOBS),
+    Pass("divide", divide.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("hoist", hoist.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("regroup", regroup.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
     Pass("pad", pad.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS),
@@ -88,6 +92,7 @@ PASSES = (
     Pass("schedule", schedule.run, needs=_GLOBAL | _JOBS, leaves=_GLOBAL | _JOBS | Fact.TABLES),
     Pass("place", place.run, needs=_GLOBAL | _JOBS | Fact.TABLES, leaves=_GLOBAL | _PLACED),
     Pass("partition", partition.run, needs=_GLOBAL | _PLACED, leaves=_PLACED | Fact.LAYOUTS),
+    Pass("unroll", unroll.run, needs=_PLACED | Fact.LAYOUTS, leaves=_PLACED | Fact.LAYOUTS),
     Pass("overlay", overlay.run, needs=_PLACED | Fact.LAYOUTS, leaves=_OVERLAID),
     Pass("combine", combine.run, needs=_OVERLAID, leaves=_OVERLAID),
     Pass("lower", lower.run, needs=_OVERLAID, leaves=_OVERLAID | Fact.BUFFERS),
@@ -136,7 +141,9 @@ def _start(
 ) -> Compilation:
     current = list(map(options.target.layout, leaves))
     asked = requested_of_inputs(call, current, options)
-    traced = traced or trace_step(fn, call, options, specs_in_types(leaves, options.target))
+    if traced is None:
+        traced = trace_step(fn, call, options, specs_in_types(leaves, options.target))
+        traced = with_layers_rolled(traced, call, asked, options)
     program, sizes = traced.program, options.target.sizes
     inputs, uneven_inputs = divided(asked, program.inputs, sizes)
     outputs, uneven_outputs = divided(requested_of_outputs(traced, options), program.outputs, sizes)

@@ -5,7 +5,7 @@ collective is merged with one of another job.
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
@@ -13,7 +13,7 @@ from typing import cast
 import jax.numpy as jnp
 
 from jaxpipe.ir.loop import Loop, Task
-from jaxpipe.ir.ops import Alias, Barrier, Scan
+from jaxpipe.ir.ops import Alias, Barrier, Layer, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.passes.compilation import Compilation
@@ -67,11 +67,15 @@ def _merge_sums(given: Sequence[Op]) -> list[Op]:
 def _bucket(program: Program, shares: float, by_job: bool) -> Program:
     """Merges neighbouring gathers and reduce-scatters, into about `shares` of each in a job."""
 
+    layers = Counter((op.tag.role, op.tag.chunk) for op in program.find(Layer))
+
     def inside(op: Op) -> Op:
         if isinstance(op, Loop):
             return replace(op, bodies=(_bucket(op.body, shares, by_job=True),))
         if isinstance(op, Scan) and op.length:
-            each = shares / op.length
+            each = shares / (
+                layers[op.tag.role, op.tag.chunk] if isinstance(op, Layer) else op.length
+            )
             body = op.body.once((_bucket, each), lambda: _bucket(op.body, each, by_job=False))
             return replace(op, bodies=(body,))
         return op
@@ -152,7 +156,7 @@ def _delay(ops: Sequence[Op], kind: str, shares: float) -> Sequence[Op]:
 
 def _is_work(op: Op) -> bool:
     """Whether `op` takes enough time, or has an effect, so that it must not be delayed or moved."""
-    return op.effect or bool(op.bodies) or op.is_expensive
+    return op.effect or op.is_expensive or bool(op.bodies and not isinstance(op, Layer))
 
 
 def _is_move(op: Op, kind: str) -> bool:

@@ -44,9 +44,9 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(compilation: Compilation) -> list[Repeat]:
-    target, program = compilation.target, compilation.history["partition"]
+    target, program = compilation.target, compilation.history["unroll"]
     found: dict[Axes, list[Timing]] = defaultdict(list)
-    for axes, timing in _timings(program, {}, 1.0, target):
+    for axes, timing in _timings(program, {}, target):
         found[axes].append(timing)
     repeats = []
     for axes, timings in found.items():
@@ -69,9 +69,16 @@ def warn_of_repeats(compilation: Compilation) -> None:
 
 
 def _timings(
-    program: Program, given: Mapping[Value, set[str]], runs: float, target: Target
-) -> Iterator[tuple[Axes, Timing]]:
+    program: Program, given: Mapping[Value, set[str]], target: Target
+) -> list[tuple[Axes, Timing]]:
     """The repeated kernels of `program`, whose inputs were gathered over the `given` axes."""
+    key = _timings, target.timer, *((value, frozenset(axes)) for value, axes in given.items())
+    return program.once(key, lambda: list(_find_timings(program, given, target)))
+
+
+def _find_timings(
+    program: Program, given: Mapping[Value, set[str]], target: Target
+) -> Iterator[tuple[Axes, Timing]]:
     gathered, groups = dict(given), defaultdict(list)
     for op in program.ops:
         # A gathered bias is only broadcast, and isn't why the activations are whole.
@@ -84,7 +91,8 @@ def _timings(
             for body in op.bodies:
                 each = zip(body.inputs, op.body_operands(), strict=False)
                 inner = {value: gathered[outer] for value, outer in each if outer in gathered}
-                yield from _timings(body, inner, runs * trips, target)
+                for named, timing in _timings(body, inner, target):
+                    yield named, timing._replace(seconds=trips * timing.seconds)
         if axes and (axes := axes - _used_axes(op) - {target.pipe_axis}):
             gathered |= dict.fromkeys(op.outputs, axes)
             if not (op.bodies or isinstance(op, Collective)):
@@ -97,7 +105,7 @@ def _timings(
         for op in ops:
             kept += [x for x in op.outputs if x in outputs or not own >= set(program.consumers[x])]
         for timing in target.timer.timings(Program((*free_values(ops),), (*ops,), (*kept,))):
-            yield named, timing._replace(seconds=runs * max(timing.seconds - latency, 0))
+            yield named, timing._replace(seconds=max(timing.seconds - latency, 0))
 
 
 def _used_axes(op: Op) -> set[str]:

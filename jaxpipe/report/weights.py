@@ -94,7 +94,7 @@ def find_transfers(
     messenger: Messenger,
 ) -> dict[Transfer, float]:
     """The weights that move between ranks or are gathered within one, with the seconds of that."""
-    program, pipe_axis = compilation.history["partition"], compilation.target.pipe_axis
+    program, pipe_axis = compilation.history["unroll"], compilation.target.pipe_axis
     origins = {program.inputs[i]: Leaves([i]) for i in paths}
     sent: dict[tuple[Leaves, Axes], Counter[int | None]] = defaultdict(Counter)
     seconds: dict[tuple[Leaves, Axes], float] = defaultdict(float)

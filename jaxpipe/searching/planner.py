@@ -9,6 +9,7 @@ from functools import partial
 import jax
 
 from jaxpipe.errors import JaxpipeWarning
+from jaxpipe.frontend.layers import with_layers_rolled
 from jaxpipe.frontend.marked import static_and_donated
 from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.tracing import Traced, describe_call, trace_step
@@ -58,6 +59,9 @@ class Planner:
         with options.target.platform.entered(), gc_paused():
             self._traced = trace_step(request.fn, self._call, options, [])
         budget.count_trace(self._traced.program)
+        with gc_paused():
+            layouts = [None] * len(self._leaves)
+            self._traced = with_layers_rolled(self._traced, self._call, layouts, options)
         ops = self._traced.program.walk()
         self._holds_mesh = any(isinstance(op, ShardMap | Partitioned) for op in ops)
         self.loops = self._traced.program.find(Loop)

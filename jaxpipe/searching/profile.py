@@ -118,7 +118,7 @@ class Profile:
                 break
             try:
                 options = space.planner.neutral(sizes, count)
-                compilation, _ = space.planner.compile(options, until="partition")
+                compilation, _ = space.planner.compile(options, until="unroll")
             except JaxpipeError as error:
                 errors.append(error)
                 continue

@@ -3,11 +3,13 @@
 These programs are for the models of time and memory, and never run.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from jaxpipe.ir.loop import Loop, Result
-from jaxpipe.ir.ops import Constant, Scan
+from jaxpipe.ir.ops import Constant, Layer, Rolled, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import free_values
 
@@ -31,9 +33,11 @@ def with_buffers(
       flattened: The values that take a pass over memory to get into a buffer's shape, or out of it.
     """
     added, stored = added or {}, list(stored)
-    inputs, before = dict.fromkeys(body.inputs), list[Op]()
+    loaded = dict.fromkeys(loaded)
+    streamed = _at_layers(body, loaded, stored, added).difference(flattened).union(streamed)
+    sources, before = {}, []
     for value in (value for value in loaded if value not in streamed):
-        inputs[source := value.fresh()] = inputs.pop(value)
+        source = sources[value] = value.fresh()
         readers = body.consumers[value]
         name = "reorder" if value in flattened else "load"
         before.append(Op((source,), (value,), readers[0].tag if readers else Tag(), name=name))
@@ -45,8 +49,11 @@ def with_buffers(
     for op in body.ops:
         if not gone.isdisjoint(op.inputs):
             gone.update(op.outputs)
+        elif isinstance(op, Rolled | Layer):
+            reads = [value in loaded and value in streamed for value in op.inputs]
+            ops.append(_streaming(op, list(compress(op.body.inputs, reads)), gone, sums))
         elif isinstance(op, Scan) and not gone.isdisjoint(op.outputs):
-            ops.append(_streaming(op, gone, sums))
+            ops.append(_streaming(op, (), gone, sums))
         else:
             ops.append(op)
 
@@ -61,11 +68,39 @@ def with_buffers(
             ops.append(Op((written,), (), tag, name="store"))
     leaving = {*stored, *added}
     outputs = tuple(value for value in body.outputs if value not in leaving)
-    return Program(tuple(inputs), (*before, *ops), outputs)
+    inputs = tuple(sources.get(value, value) for value in body.inputs)
+    return Program(inputs, (*before, *ops), outputs)
 
 
-def _streaming(scan: Scan, gone: Collection[Value], sums: Mapping[Value, Value]) -> Scan:
-    """`scan` without the results that are `gone`. Its steps store them, or add them to `sums`."""
+def _at_layers(
+    body: Program, loaded: Iterable[Value], stored: Sequence[Value], added: Collection[Value]
+) -> set[Value]:
+    """What only a `Layer`, or a rolled one, reads from a buffer or writes to one.
+
+    XLA sees no bounds around a layer, so it fuses those copies with the layer's own ops.
+    """
+    found = set()
+    for value in loaded:
+        readers = body.consumers[value]
+        if readers and all(isinstance(op, Rolled | Layer) for op in readers):
+            found.add(value)
+    counts = Counter(stored)
+    for op in body.ops:
+        for value in op.outputs[op.carries :] if isinstance(op, Rolled | Layer) else ():
+            readers = body.consumers[value]
+            is_added = [isinstance(x, Result) and x.outputs[0] in added for x in readers] == [True]
+            if (is_added and not counts[value]) or (not readers and counts[value] == 1):
+                found.add(value)
+    return found
+
+
+def _streaming(
+    scan: Scan, loaded: Sequence[Value], gone: Collection[Value], sums: Mapping[Value, Value]
+) -> Scan:
+    """`scan` without the results that are `gone`. Its steps store them, or add them to `sums`.
+
+    They also copy the `loaded` inputs of the body out of their buffers.
+    """
     pairs = list(zip(scan.body.outputs, scan.outputs, strict=True))
     stored = tuple(inner for inner, outer in pairs if outer in gone and outer not in sums)
     added = {inner: sums[outer].dtype for inner, outer in pairs if outer in gone and outer in sums}
@@ -73,16 +108,19 @@ def _streaming(scan: Scan, gone: Collection[Value], sums: Mapping[Value, Value])
 
     def make() -> Program:
         layers = {inner: Value(inner.shape, dtype) for inner, dtype in added.items()}
-        body = with_buffers(scan.body, (), stored, layers)
-        return Program(scan.body.inputs, body.ops, tuple(inner for inner, _ in kept))
+        body = with_buffers(scan.body, loaded, stored, layers)
+        return Program(body.inputs, body.ops, tuple(inner for inner, _ in kept))
 
-    body = scan.body.once((_streaming, stored, *added.items(), *(x for x, _ in kept)), make)
+    key = _streaming, tuple(loaded), stored, *added.items(), *(x for x, _ in kept)
+    body = scan.body.once(key, make)
     return replace(scan, outputs=tuple(outer for _, outer in kept), bodies=(body,))
 
 
 def one_step(op: Scan | Loop) -> Program:
     """One step of a scan, or one micro-batch of a loop that is not pipelined."""
     body = op.body
+    if isinstance(op, Rolled | Layer):  # Each layer has arrays of its own.
+        return body
     if isinstance(op, Scan):
         slices, results = op.parts(body.inputs).stacked, body.outputs[op.carries :]
         key = one_step, op.consts, op.carries

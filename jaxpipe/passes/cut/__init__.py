@@ -3,7 +3,8 @@
 It needs the traced loops. `graph` lines their heavy ops up, `segments` finds where that line may be
 cut, and `choice` assigns the segments to chunks, by their `prices`. `ends` may first set the
 embedding and the head aside, for all ranks to share. A scan over layers that lies in several chunks
-is then cut into shorter ones, by `layers`, and `tags` marks each op.
+is then cut into shorter ones, by `layers`, and `tags` marks each op. If a cut falls within a rolled
+layer, that layer is written out, and the cut is chosen again.
 
 A plain step's loop has its backward ops already. The cut is chosen on its `forward` pass, the
 `backward` ops follow with the help of `recomputed`, and the gradients' `tails` are lifted out.
@@ -42,8 +43,9 @@ from jaxpipe.passes.cut.recomputed import (
     with_shared_weights,
 )
 from jaxpipe.passes.cut.shares import SegmentShares
-from jaxpipe.passes.cut.tags import steps_of, tag_nodes, tag_the_rest
+from jaxpipe.passes.cut.tags import layers_cut_within, steps_of, tag_nodes, tag_the_rest
 from jaxpipe.passes.cut.tails import lift_tail
+from jaxpipe.rolling.divide import peeled
 
 _MOST_CHUNKS_FOLLOWED = 16
 """An evaluation loop tries placements with up to this many chunks on a rank."""
@@ -62,10 +64,14 @@ def run(compilation: Compilation, dry_run: CompileDry) -> Compilation:
     def cut_loop(loop: Loop, how: Cut, placement: Placement) -> Sequence[Op]:
         kept = _without_unused_results(loop, used) if isinstance(loop, TracedLoop) else loop
         try:
-            loss = _loss_of(compilation, kept, len(placement))
-            graph = _graph_of(compilation, loss, how)
-            prices = _prices(compilation, kept, loss, graph, dry_run)
-            return _cut(kept, loss, *_choose(compilation, loss, graph, prices, how, placement))
+            while True:
+                loss = _loss_of(compilation, kept, len(placement))
+                graph = _graph_of(compilation, loss, how)
+                prices = _prices(compilation, kept, loss, graph, dry_run)
+                graph, choice = _choose(compilation, loss, graph, prices, how, placement)
+                if not (layers := layers_cut_within(loss.body, graph, choice)):
+                    return _cut(kept, loss, graph, choice)
+                kept = kept.with_bodies(peeled(loss.body, layers))
         except JaxpipeError as error:
             if isinstance(error, TooFewSegments) and compilation.target.ranks == 1:
                 return cut_loop(loop, "auto", (0,))

@@ -12,14 +12,18 @@ from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.rolling.stacks import along_layers, rolled_stacks
 
 
 def weights_of_gradients(compilation: Compilation, loop: Loop) -> list[list[Value]]:
     """For each gradient, the shared inputs that it updates, or that it is fed back as."""
     program, sets = compilation.program, DisjointSets()
+    stacks = rolled_stacks(program)
     for op in program.ops:
         for result in () if isinstance(op, Loop) else op.outputs:
             sets.join([result, *(v for v in op.inputs if v.ndim and v.size == result.size)])
+        if along_layers(op, "stack", "unstack") and not stacks.isdisjoint(op.inputs + op.outputs):
+            sets.join(op.inputs + op.outputs)
     for output, position in compilation.successors.items():
         sets.join([program.outputs[output], program.inputs[position]])
     weights = defaultdict(list)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.analysis import literal, only_sums
-from jaxpipe.ir.ops import Mark, Scan
+from jaxpipe.ir.ops import Mark, Rolled, Scan
 from jaxpipe.ir.primitives import split_stack_p
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, combined, descendants, rewrite
@@ -36,7 +36,7 @@ def unroll_outer_scans(body: Program, same: Collection[Value]) -> Program:
     entries: dict[Value, Sequence[Value]] = {}
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, Scan) or not op.length:
+        if not isinstance(op, Scan) or isinstance(op, Rolled) or not op.length:
             return None
         consts, carries, stacked = op.parts(op.inputs)
         mirrors = op.tag.role is Role.BACKWARD and any(value in entries for value in stacked)
@@ -113,7 +113,7 @@ def cut_scan(
     for value in stacked:
         if (value, *ordered) in known:
             split = known[value, *ordered]
-        elif value in outside and is_weight(value) and ranks > 1:
+        elif value in outside and is_weight(value) and ranks > 1 and not isinstance(scan, Rolled):
             source, _ = stored_as(body, value)
             fn = partial(pieces_on_ranks, like=value, pieces=ordered, ranks=ranks)
             split = builder.call(fn, [source], scan.tag)

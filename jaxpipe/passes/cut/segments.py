@@ -25,8 +25,8 @@ def pattern_positions(graph: Graph, pattern: re.Pattern[str]) -> list[int]:
     current, last = None, None
     for i, node in enumerate(graph.nodes):
         match = next(filter(None, map(pattern.search, node.labels)), None)
-        if match and (match.group(), node.layer) != current:
-            current = match.group(), node.layer
+        if match and (match.group(), node.scanned_layer) != current:
+            current = match.group(), node.scanned_layer
             positions += [] if last is None else [graph.narrowest(last, i)]
         if match or node.weights:
             last = i
@@ -64,7 +64,7 @@ class Granularity(NamedTuple):
 def automatic_cuts(graph: Graph) -> list[Granularity]:
     """Sets of possible cuts, each finer than the one before."""
     readers = [i for i, node in enumerate(graph.nodes) if node.weights or node.layer is not None]
-    products = [i for i in readers if _is_product(graph.nodes[i])]
+    products = [i for i in readers if graph.nodes[i].is_product]
     gaps = list(itertools.pairwise(products))
     positions = [graph.narrowest(a, b) for a, b in gaps]
     arrays_crossing, _ = graph.crossing
@@ -83,18 +83,13 @@ def automatic_cuts(graph: Graph) -> list[Granularity]:
     ]
 
 
-def _is_product(node: Node) -> bool:
-    """Whether `node` does real work: an expensive op, a lookup, or a layer of a scan."""
-    return node.layer is not None or node.op.name == "gather" or node.op.is_expensive
-
-
 def _layer(node: Node) -> tuple[int | None, str]:
     """Names the layer of `node`: its step in a scan, and a path such as "layers/3".
 
     The path is that of the node's first weight, up to the end of the first number in it.
     """
     path = node.weights[0].path if node.weights else ""
-    return node.layer, re.sub(r"(?<=\d)\D.*", "", path)
+    return node.scanned_layer, re.sub(r"(?<=\d)\D.*", "", path)
 
 
 def side_by_side(graph: Graph, segments: Segments, at_least: int) -> Segments | None:
@@ -115,7 +110,7 @@ def side_by_side(graph: Graph, segments: Segments, at_least: int) -> Segments | 
     depths: list[int] = []
     levels: dict[int, int] = defaultdict(int)
     for i, node in enumerate(graph.nodes):
-        depths.append(max((depths[source] for source in sources[i]), default=0) + _is_product(node))
+        depths.append(max((depths[source] for source in sources[i]), default=0) + node.is_product)
         before = (levels[parts.find(other)] for other in (i, *sources[i]))
         levels[parts.find(i)] = max(depths[i], *before)
     merged = defaultdict(list)

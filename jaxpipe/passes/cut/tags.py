@@ -12,12 +12,13 @@ from jaxpipe.ir.invariants import (
     worth_moving,
 )
 from jaxpipe.ir.loop import Loop, Placement, Result, Task
-from jaxpipe.ir.ops import Mark, Scan
+from jaxpipe.ir.ops import Mark, Rolled, Scan
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
 from jaxpipe.ir.rewrite import Builder, descendants, prune, substitute
 from jaxpipe.passes.cut.choice import Choice
 from jaxpipe.passes.cut.graph import Graph
 from jaxpipe.passes.cut.layers import Piece, cut_scan, split_indexed_stacks
+from jaxpipe.rolling.divide import divided
 
 
 def steps_of(body: Program, graph: Graph, choice: Choice) -> dict[Op, list[tuple[int, int]]]:
@@ -27,6 +28,16 @@ def steps_of(body: Program, graph: Graph, choice: Choice) -> dict[Op, list[tuple
         op = body.producers[node.op.outputs[0]] if node.op.outputs else node.op
         steps[op] += [(chunk, layer) for layer in node.layers or [0]]
     return dict(steps)
+
+
+def layers_cut_within(body: Program, graph: Graph, choice: Choice) -> dict[Rolled, set[int]]:
+    """For each rolled op of `body`, the layers that have nodes in several chunks, if any has."""
+    found: dict[Rolled, set[int]] = defaultdict(set)
+    for op, steps in steps_of(body, graph, choice).items():
+        for (chunk, layer), (next_chunk, next_layer) in itertools.pairwise(steps):
+            if isinstance(op, Rolled) and layer == next_layer and chunk != next_chunk:
+                found[op].add(layer)
+    return found
 
 
 def tag_nodes(
@@ -55,7 +66,7 @@ def tag_nodes(
             new.update(zip(op.outputs, results, strict=True))
         elif not isinstance(op, Mark):
             builder.add(op.tagged(chunk=pieces[0].chunk) if pieces else op)
-    return builder.program(body.inputs, [new.get(value, value) for value in body.outputs])
+    return divided(builder.program(body.inputs, [new.get(value, value) for value in body.outputs]))
 
 
 def tag_the_rest(loop: Loop, trained: Sequence[Value]) -> Program:

@@ -23,6 +23,7 @@ from jaxpipe.ir.rewrite import Builder, ancestors, combined, free_values, prune,
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.widen import widen
 from jaxpipe.passes.cut.layers import Piece, pieces_on_ranks
+from jaxpipe.rolling.stacks import Regrouping
 from jaxpipe.sharding.rules import rule_for
 
 
@@ -182,6 +183,8 @@ def _joining_stacks(
 
 def _layers(program: Program, op: Op, sums: Collection[Op]) -> Sequence[Value]:
     """The operands that `op` lays one after the other along its first axis, if it does that."""
+    if isinstance(op, Regrouping):  # Its layers are separate weights, which stay on their ranks.
+        return ()
     if op.name in ("concatenate", "stack"):
         return () if op.params["dimension" if op.name == "concatenate" else "axis"] else op.inputs
     if op not in sums or any(x in sums for x in program.consumers[op.outputs[0]]):

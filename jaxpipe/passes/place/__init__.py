@@ -87,15 +87,16 @@ def _counterparts(
     counts: Counter[Hashable] = Counter()
     keys: dict[int, Hashable] = {}
     for component in components:
-        by_rank = defaultdict(list)
-        for leaf in component.leaves:
-            by_rank[input_ranks[positions[leaf]]].append(positions[leaf])
-        by_rank.pop(None, None)
         weight_type = component.weight_type
-        for rank, leaves in by_rank.items():
-            n = counts[weight_type, rank]
-            keys |= {leaf: (weight_type, n, i) for i, leaf in enumerate(leaves)}
-            counts[weight_type, rank] += 1
+        for _, layer in sorted(component.layers.items()):
+            by_rank = defaultdict(list)
+            for leaf in layer:
+                by_rank[input_ranks[positions[leaf]]].append(positions[leaf])
+            by_rank.pop(None, None)
+            for rank, leaves in by_rank.items():
+                n = counts[weight_type, rank]
+                keys |= {leaf: (weight_type, n, i) for i, leaf in enumerate(leaves)}
+                counts[weight_type, rank] += 1
     return keys
 
 

@@ -11,12 +11,13 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxpipe.ir.analysis import DisjointSets, uses_axis
-from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.layout import Dims, Layout
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import JoinStack, SplitStack
 from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.rewrite import inputs_behind
 from jaxpipe.ir.weights import updated_inputs
+from jaxpipe.rolling.stacks import along_layers, rolled_stacks
 
 _LARGEST_HYPERPARAMETER = 256
 """Entries. A constant input up to this size is on every rank, and connects nothing."""
@@ -28,6 +29,8 @@ class Component:
 
     Attributes:
       leaves: The step's inputs among them.
+      layers: The same, by layer. There are several if they are the layers of a rolled stack.
+      layout: The axes that the user asks for on its weight's dimensions.
       wanted_by: The ranks whose chunks read or accumulate them. None asks for the whole mesh.
       current_ranks: The ranks on which its leaves are now.
       chunk: The first chunk that uses the component.
@@ -37,6 +40,8 @@ class Component:
     """
 
     leaves: list[Value] = field(default_factory=list)
+    layers: dict[int, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    layout: Dims = ()
     wanted_by: set[int | None] = field(default_factory=set)
     current_ranks: set[int] = field(default_factory=set)
     chunk: int | None = None
@@ -57,12 +62,13 @@ class Component:
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in self.leaves)
+        """Those of one layer."""
+        return sum(leaf.nbytes for leaf in self.leaves) // len(self.layers)
 
     @property
     def weight_type(self) -> Hashable:
         """Components of different ranks can share variables if this is equal."""
-        return self.weight.type, self.trained
+        return self.weight.type, self.layout, self.trained
 
 
 def find_components(
@@ -73,9 +79,13 @@ def find_components(
 ) -> dict[Value, Component]:
     """The component of each value that has one. The ops in loops must have their ranks."""
     component_of = _connect(program, _hyperparameters(program, requested, successors))
+    layer_of = _layers_of_inputs(program, component_of)
     for value, layout in zip(program.inputs, requested, strict=True):
         if component := component_of.get(value):
             component.leaves.append(value)
+            component.layers[layer_of.get(value, 0)].append(value)
+            if layout and layout.without(pipe_axis).sharded and not component.layout:
+                component.layout = layout.without(pipe_axis).dims
             if layout and pipe_axis in layout.sharded:
                 component.wanted_by.add(None)
             elif layout and layout.rank is not None:
@@ -126,6 +136,20 @@ def _connect(program: Program, hyperparameters: Collection[Value]) -> dict[Value
                 sets.join([*operands, *results])
     components: dict[Value, Component] = defaultdict(Component)
     return {value: components[sets.find(value)] for value in members}
+
+
+def _layers_of_inputs(program: Program, members: Collection[Value]) -> dict[Value, int]:
+    """For the inputs that are connected to a layer of a rolled stack, that layer's position."""
+    stacks, sets = rolled_stacks(program), DisjointSets()
+    positions: list[tuple[int, Value]] = []
+    for op in program.ops if stacks else ():
+        arrays = [value for value in (*op.inputs, *op.outputs) if value in members]
+        if along_layers(op, "stack", "unstack") and not stacks.isdisjoint(arrays):
+            positions += enumerate(op.inputs if op.name == "stack" else op.outputs)
+        elif stacks.isdisjoint(arrays) and not isinstance(op, Loop):
+            sets.join(arrays)
+    layers = {sets.find(value): position for position, value in positions}
+    return {value: layers.get(sets.find(value), 0) for value in program.inputs}
 
 
 def _note_uses(program: Program, component_of: Mapping[Value, Component], pipe_axis: str) -> None:

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Cond, Constant, JoinStack, Scan, SplitStack
+from jaxpipe.ir.ops import Cond, Constant, JoinStack, Rolled, Scan, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, descendants, free_values, rewrite
 from jaxpipe.sharding.rules import rule_for
@@ -44,6 +44,8 @@ def share_maps(program: Program, ranks: int) -> Program:
 def _shared(
     lengths: Collection[int], ranks: int, builder: Builder, op: Op
 ) -> Sequence[Value] | None:
+    if isinstance(op, Rolled):  # Its layers are separate arrays, each on one rank.
+        return None
     is_map = isinstance(op, Scan) and not op.carries and op.stacked_inputs and op.length in lengths
     if is_map and all(map(_can_be_batched, op.body.walk())):
         with contextlib.suppress(NotImplementedError):  # A primitive may lack a batching rule.

@@ -29,9 +29,10 @@ def better_split(components: Sequence[Component], ranks: int) -> list[Component]
     for component in components:
         if (rank := component.rank) is not None:
             weight_type = component.weight_type
-            groups[weight_type, counts[weight_type, rank]].append(component)
-            counts[weight_type, rank] += 1
-            needed[rank] += component.nbytes
+            for _ in component.layers:
+                groups[weight_type, counts[weight_type, rank]].append(component)
+                counts[weight_type, rank] += 1
+                needed[rank] += component.nbytes
 
     def saving(group: Sequence[Component]) -> float:
         return group[0].nbytes * (1 - len(group) / ranks)
@@ -41,7 +42,8 @@ def better_split(components: Sequence[Component], ranks: int) -> list[Component]
     for group in sorted(groups.values(), key=saving, reverse=True):
         first, size = group[0], group[0].weight.nbytes
         divides = any(length % ranks == 0 for length in first.weight.shape)
-        if not (first.trained and divides and 2 * len(group) <= ranks):
+        stand_alone = all(len(each.layers) == 1 for each in group)
+        if not (first.trained and divides and stand_alone and 2 * len(group) <= ranks):
             continue
         # The gathered weight and its gradient take `2 * size` during the step. So splitting saves
         # memory only if the weight has optimizer state, which stays split.

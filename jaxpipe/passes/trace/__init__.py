@@ -12,8 +12,8 @@ from jaxpipe.frontend.feedback import find_successors
 from jaxpipe.frontend.requests import stated_specs
 from jaxpipe.ir.analysis import uses_axis
 from jaxpipe.ir.loop import Loop, PlainLoop
-from jaxpipe.ir.ops import ShardMap
-from jaxpipe.ir.program import Program, Role
+from jaxpipe.ir.ops import Cond, Rolled, ShardMap
+from jaxpipe.ir.program import Program, Role, Value
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.weights import updated_inputs
 from jaxpipe.microbatching import Arguments, microbatch
@@ -24,27 +24,41 @@ from jaxpipe.trees import argnums
 
 def run(compilation: Compilation) -> Compilation:
     program, pipe_axis = compilation.program, compilation.target.pipe_axis
-    trees = compilation.call.tree, compilation.traced.result_tree
-    if count := compilation.options.microbatches:
-        given = compilation.options.split_argnums
-        candidates = Arguments(
-            program,
-            compilation.traced.leaves,
-            compilation.requested_inputs,
-            stated_specs(compilation.call, compilation.options),
-            updated_inputs(program, find_successors(program, *trees)),
-            None
-            if given is None
-            else argnums("split_argnums", given, len(compilation.call.abstract[0])),
-            int(count),
-            compilation.target,
-        )
-        program, batch = microbatch(candidates)
+    written = compilation.traced.as_written
+    if compilation.options.microbatches:
+        try:
+            program, batch = _with_loops(compilation, program)
+        except JaxpipeError:
+            if not program.find(Rolled):
+                raise
+            # Less can be done within a scan, and a refusal must name an op that the user wrote.
+            program, batch = _with_loops(compilation, written)
         compilation = replace(compilation, batch=batch)
     if pipe_axis:
         _refuse_pipe_axis_in_loops(program, pipe_axis)
         program = prune(dissolve_conds(program))
-    return replace(compilation, program=program, successors=find_successors(program, *trees))
+        written = dissolve_conds(written) if written.find(Cond) else written
+    trees = compilation.call.tree, compilation.traced.result_tree
+    successors = find_successors(written, *trees, has_loop=bool(program.find(Loop)))
+    return replace(compilation, program=program, successors=successors)
+
+
+def _with_loops(compilation: Compilation, program: Program) -> tuple[Program, dict[Value, int]]:
+    call, options, traced = compilation.call, compilation.options, compilation.traced
+    successors = find_successors(traced.as_written, call.tree, traced.result_tree, has_loop=False)
+    given = options.split_argnums
+    assert options.microbatches is not None
+    candidates = Arguments(
+        program,
+        traced.leaves,
+        compilation.requested_inputs,
+        stated_specs(call, options),
+        updated_inputs(program, successors),
+        None if given is None else argnums("split_argnums", given, len(call.abstract[0])),
+        int(options.microbatches),
+        compilation.target,
+    )
+    return microbatch(candidates)
 
 
 def _refuse_pipe_axis_in_loops(program: Program, pipe_axis: str) -> None:

@@ -1,0 +1,197 @@
+"""The unroll pass: takes the stacks of rolled layers apart, into the separate arrays that they are.
+
+    y = rolled(x, cast(stack(w0, w1))) {body}     ->     h = layer(x, cast(w0)) {body}
+                                                         y = layer(h, cast(w1)) {body}
+
+Each layer then has its own weights, accumulators and room in the stash, as if it had never been
+rolled. The layers still share their body, so later passes work on that once. Only layers that
+gather small weights are written out, so that the combine pass can merge those collectives.
+
+It needs a partitioned program, and leaves one without `Rolled` ops. An op that can't run layer by
+layer, such as the one that pads a stack, gets a real stack.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from jaxpipe.ir.layout import Layout
+from jaxpipe.ir.loop import Loop, Result
+from jaxpipe.ir.ops import Alias, Barrier, Layer, Rolled
+from jaxpipe.ir.program import Op, Program, Tag, Value
+from jaxpipe.ir.rewrite import Builder, prune
+from jaxpipe.partitioner.scope import layout_of
+from jaxpipe.passes.compilation import Compilation
+from jaxpipe.rolling.divide import inline_layer
+from jaxpipe.rolling.stacks import along_layers, rolled_stacks, stack, stacks_of, unstack
+from jaxpipe.sharding.ops import Reshard
+from jaxpipe.sharding.reshards import Move
+
+_SMALL = 2**20
+"""Bytes. A collective of this size takes mostly latency."""
+
+
+def run(compilation: Compilation) -> Compilation:
+    program = compilation.program
+    if not (stacks := rolled_stacks(program)):
+        return compilation
+    unroller = _Unroller(program, stacks, in_loop=False)
+    unroller.unstack(program.inputs, Tag())
+    for op in program.ops:
+        unroller.add(op)
+    outputs = [unroller.whole(value, program.tag_of(value)) for value in program.outputs]
+    return compilation.with_program(prune(unroller.builder.program(program.inputs, outputs)))
+
+
+class _Unroller:
+    """Takes the ops of one program in order. Each of the `stacks` becomes a list of layers."""
+
+    def __init__(self, program: Program, stacks: Collection[Value], in_loop: bool) -> None:
+        self.builder, self._program, self._stacks = Builder(), program, stacks
+        self._in_loop = in_loop
+        self._layers: dict[Value, list[Value]] = {}
+        self._renamed: dict[Value, Value] = {}
+
+    def layers(self, value: Value) -> list[Value]:
+        """The layers of a stack. Any other value is returned alone."""
+        return self._layers.get(value) or [self._renamed.get(value, value)]
+
+    def whole(self, value: Value, reader: Tag) -> Value:
+        if value not in self._layers:
+            return self._renamed.get(value, value)
+        tag = _where(value, reader)
+        return self.builder.add(stack(self._layers[value], value.fresh(), tag))[0]
+
+    def define(self, value: Value) -> list[Value]:
+        """New values for the layers of `value`, if it is a stack."""
+        if value in self._stacks:
+            layer = Value(value.shape[1:], value.dtype, value.weak, _of_layer(layout_of(value)))
+            self._layers[value] = [layer.fresh() for _ in range(value.shape[0])]
+        return self.layers(value)
+
+    def unstack(self, values: Sequence[Value], maker: Tag) -> None:
+        for value in filter(self._stacks.__contains__, values):
+            self.builder.add(unstack(value, self.define(value), _where(value, maker)))
+
+    def add(self, op: Op) -> None:
+        is_stack = [value in self._stacks for value in (*op.inputs, *op.outputs)]
+        regroups = along_layers(op, "stack", "unstack", "split", "concatenate")
+        if isinstance(op, Loop):
+            self._add_loop(op)
+        elif isinstance(op, Rolled):
+            self._add_rolled(op)
+        elif isinstance(op, Barrier) or not any(is_stack):
+            inputs = [layer for value in op.inputs for layer in self.layers(value)]
+            outputs = [layer for value in op.outputs for layer in self.define(value)]
+            self.builder.add(op.rewired(inputs, outputs, op.tag))
+        elif regroups and is_stack[-1 if op.name == "stack" else 0]:
+            self._regroup(op)
+        elif stacks_of(op) or (isinstance(op, Result) and all(is_stack)):
+            self._add_for_each_layer(op)
+        else:
+            inputs = [self.whole(value, op.tag) for value in op.inputs]
+            self.builder.add(op.rewired(inputs, op.outputs, op.tag))
+            self.unstack(op.outputs, op.tag)
+
+    def _regroup(self, op: Op) -> None:
+        """`op` only says which layers make up a stack, so its readers can take those directly."""
+        layers = [layer for value in op.inputs for layer in self.layers(value)]
+        if self._moves_layers(op):
+            outputs = [layer for value in op.outputs for layer in self.define(value)]
+            for old, new in zip(layers, outputs, strict=True):
+                self.builder.add(Alias((old,), (new,), op.tag))
+        elif op.name == "unstack":
+            self._renamed.update(zip(op.outputs, layers, strict=True))
+        else:
+            for value in op.outputs:
+                self._layers[value], layers = layers[: value.shape[0]], layers[value.shape[0] :]
+
+    def _moves_layers(self, op: Op) -> bool:
+        """Whether `op` puts layers on a rank, or hands them to a chunk that may not have them."""
+        ranks = {layout_of(value).rank for value in (*op.inputs, *op.outputs)}
+        readers = [reader for value in op.outputs for reader in self._program.consumers[value]]
+        is_handed_off = any(reader.tag.chunk != op.tag.chunk for reader in readers)
+        return len(ranks) > 1 or (is_handed_off and self._in_loop)
+
+    def _add_for_each_layer(self, op: Op) -> None:
+        if isinstance(op, Reshard):
+            [move], length = op.moves, op.inputs[0].shape[0]
+            source, layout = _of_layer(move.source), _of_layer(move.layout)
+            op = replace(
+                op, moves=(Move(move.kind, move.axes, source, layout, move.sent / length),)
+            )
+        for i, outputs in enumerate(zip(*map(self.define, op.outputs), strict=True)):
+            inputs = [self.layers(value)[i if value.ndim else 0] for value in op.inputs]
+            self.builder.add(op.rewired(inputs, outputs, op.tag))
+
+    def _add_rolled(self, op: Rolled) -> None:
+        consts = [self.whole(value, op.tag) for value in op.parts(op.inputs).consts]
+        carries = [self.whole(value, op.tag) for value in op.parts(op.inputs).carries]
+        stacks = list(map(self.layers, op.stacked_inputs))
+        stacked_ends = list(map(self.define, op.outputs[op.carries :]))
+        tag = replace(op.tag, scope="")
+        layer = op.specialized(Layer, name=Layer.name, carries=0, length=1, reverse=False)
+        is_inlined = op.tag.rank is None or self._in_loop
+        is_inlined &= op.body.once(_has_small_weights, partial(_has_small_weights, op.body))
+        for i in op.order:
+            inputs = [*consts, *carries, *(layers[i] for layers in stacks)]
+            if is_inlined:
+                results = inline_layer(self.builder, op, inputs)
+            else:
+                ends = [value.fresh() for value in op.outputs[: op.carries]]
+                outputs = [*ends, *(layers[i] for layers in stacked_ends)]
+                results = list(self.builder.add(layer.rewired(inputs, outputs, tag)))
+            carries = results[: op.carries]
+            for layers, result in zip(stacked_ends, results[op.carries :], strict=True):
+                layers[i] = result
+        self._renamed.update(zip(op.outputs, carries, strict=False))
+
+    def _add_loop(self, loop: Loop) -> None:
+        inner, body = _Unroller(loop.body, self._stacks, in_loop=True), loop.body
+        inputs = [layer for value in body.inputs for layer in inner.define(value)]
+        for op in body.ops:
+            inner.add(op)
+        outputs = [layer for value in body.outputs for layer in inner.layers(value)]
+
+        shared = [layer for value in loop.shared_operands for layer in self.layers(value)]
+        seed, coefficients, *sliced = (
+            self.whole(value, loop.tag)
+            for value in (loop.seed, loop.coefficients, *loop.stacked_operands)
+        )
+        totals: list[Value] = []
+        reductions, gradients = [], 0
+        for position, (value, reduction) in enumerate(
+            zip(loop.outputs, loop.reductions, strict=True)
+        ):
+            layers = self.define(value)
+            totals += layers
+            reductions += [reduction] * len(layers)
+            gradients += len(layers) if position >= loop.first_gradient else 0
+        unrolled = loop.with_bodies(
+            prune(inner.builder.program(inputs, outputs)),
+            inputs=(seed, coefficients, *shared, *sliced),
+            outputs=tuple(totals),
+            shared=len(shared),
+            reductions=tuple(reductions),
+            gradients=gradients,
+        )
+        self.builder.add(unrolled)
+
+
+def _has_small_weights(body: Program) -> bool:
+    """Whether several layers' gathers or reduce-scatters could be merged, if they were inlined."""
+    nbytes = 0
+    for op in body.find(Reshard):
+        if op.name in ("all_gather", "psum_scatter"):
+            nbytes += max(op.inputs[0].nbytes, op.outputs[0].nbytes)
+    return 0 < nbytes <= _SMALL
+
+
+def _of_layer(layout: Layout) -> Layout:
+    return replace(layout, dims=layout.dims[1:])
+
+
+def _where(value: Value, tag: Tag) -> Tag:
+    """`tag`, for an op that runs where `value` is."""
+    rank = layout_of(value).rank
+    return tag if rank is None else replace(tag, rank=rank)

@@ -1,0 +1,70 @@
+"""Computes once the masks and tables of positions that each layer computes for itself.
+
+In Gemma 3, five layers in six add a window to the causal mask, so the ops repeat only every six
+layers. With the two masks made beforehand, all layers are alike, and each reads one of the two.
+
+A *table* is made by cheap ops from constants and integer inputs alone. It has no gradient.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+
+from jaxpipe.ir.analysis import signature
+from jaxpipe.ir.ops import Barrier, Constant
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import ancestors, prune, substitute
+from jaxpipe.ir.scopes import declared_kernel
+from jaxpipe.ir.traits import Trait
+from jaxpipe.ir.weights import is_weight
+
+
+def with_tables_first(program: Program, repeats: int) -> Program:
+    """`program`, which starts with the tables that it made `repeats` times or more."""
+    first_of, counts = _equal_tables(program)
+    tables = [op for op, count in counts.items() if count >= repeats]
+    # A mask's broadcast to the shape of attention's scores stays in the layer.
+    wanted = {op for op in tables if op.outputs[0].ndim and not op.has(Trait.VIEW)}
+    if not wanted:
+        return program
+    early = ancestors([substitute(op, first_of) for op in counts], _results(wanted))
+    made = set(_results(early))
+    new = {value: first for value, first in first_of.items() if first in made and value.ndim}
+
+    ops = [op.tagged(checkpoints=(), rematerialized=False) for op in early]
+    for op in program.ops:
+        if made.isdisjoint(op.outputs):
+            ops.append(substitute(op, new))
+    outputs = tuple(new.get(value, value) for value in program.outputs)
+    return prune(Program(program.inputs, tuple(ops), outputs), marks=True)
+
+
+def _equal_tables(program: Program) -> tuple[dict[Value, Value], Counter[Op]]:
+    """For each table the first value that equals it, and how often each first op is repeated."""
+    integers = [v for v in program.inputs if not (v.is_inexact or v.is_key or is_weight(v))]
+    first_of = {value: value for value in integers}
+    of_inputs = set(integers)
+    known: dict[Hashable, Op] = {}
+    counts: Counter[Op] = Counter()
+    for op in program.ops:
+        if isinstance(op, Barrier):  # A backward pass computes its tables again behind one.
+            for old, new in zip(op.inputs, op.outputs, strict=True):
+                if old in first_of:
+                    first_of[new] = first_of[old]
+        elif all(map(first_of.__contains__, op.inputs)) and _is_cheap(op):
+            operands = tuple(map(first_of.__getitem__, op.inputs))
+            reads_inputs = not of_inputs.isdisjoint(operands)
+            if reads_inputs and declared_kernel(op.tag.scope):
+                continue  # The real kernel never stores its mask.
+            first = known.setdefault((signature(op), operands), op)
+            counts[first] += 1
+            first_of.update(zip(op.outputs, first.outputs, strict=True))
+            of_inputs.update(op.outputs if reads_inputs else ())
+    return first_of, counts
+
+
+def _is_cheap(op: Op) -> bool:
+    return isinstance(op, Constant) or (type(op) is Op and op.has(Trait.RECOMPUTABLE))
+
+
+def _results(ops: Iterable[Op]) -> list[Value]:
+    return [value for op in ops for value in op.outputs]
