@@ -6,7 +6,7 @@
 The backward pass is rolled likewise, and so is the optimizer's work on each weight. Only the passes
 see such a stack. Its layers stay separate arrays, and the `unroll` pass takes it apart again.
 
-In order: `tables` takes masks out of the layers, `likeness` says which ops are alike, and `periods`
+In order: `tables` may take masks out of the layers, `likeness` says which ops are alike, `periods`
 finds where they repeat. `leaves` follows the weights from there into the optimizer. `columns` makes
 one body of all repetitions, `assembly` builds the new program, and `totals` shortens a global norm.
 Later passes `divide` the `stacks`.
@@ -24,20 +24,35 @@ from jaxpipe.rolling.likeness import Likeness
 from jaxpipe.rolling.tables import with_tables_first
 from jaxpipe.rolling.totals import with_rolled_totals
 
+_WELL_ROLLED = 0.125
+"""If rolling leaves more than this share of the ops, the layers may differ in their tables."""
+
 
 def roll(program: Program, kinds: Mapping[Value, Hashable], platform: str) -> Program:
     """`program` with its repeated ops rolled. It is returned as it is if it has none.
 
     Only inputs with the same one of `kinds`, such as their spec, are taken for layers of one stack.
     """
-    return _roll(program, kinds, platform, final=True)[0]
+    rolled, _ = _roll(program, kinds, platform, final=True)
+    if _size(rolled) <= _WELL_ROLLED * _size(program):
+        return rolled
+    # Tables that are made beforehand take memory, so they must pay.
+    if (with_tables := with_tables_first(program, periods.FEWEST_LAYERS)) is program:
+        return rolled
+    other, _ = _roll(with_tables, kinds, platform, final=True)
+    is_better = other is not with_tables and _size(other) < _size(rolled) / 2
+    return other if is_better else rolled
+
+
+def _size(program: Program) -> int:
+    return sum(1 for _ in program.walk())
 
 
 def _roll(
     program: Program, kinds: Mapping[Value, Hashable], platform: str, final: bool
 ) -> tuple[Program, list[Column]]:
     """Also returns the inputs that the rolled layers read, in columns."""
-    written, program = program, with_tables_first(program, periods.FEWEST_LAYERS)
+    written = program
     likeness = Likeness(program, kinds, platform, final)
     read: list[Column] = []
     loops = {}

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from jaxpipe.ir.analysis import signature
+from jaxpipe.ir.loop import TracedLoop
 from jaxpipe.ir.ops import Barrier, Constant
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, prune, substitute
@@ -20,6 +21,13 @@ from jaxpipe.ir.weights import is_weight
 
 def with_tables_first(program: Program, repeats: int) -> Program:
     """`program`, which starts with the tables that it made `repeats` times or more."""
+    loops = {}
+    for loop in program.find(TracedLoop):
+        if (body := with_tables_first(loop.body, repeats)) is not loop.body:
+            loops[loop] = loop.with_bodies(body)
+    if loops:
+        program = program.replacing(TracedLoop, lambda loop: loops.get(loop, loop))
+
     first_of, counts = _equal_tables(program)
     tables = [op for op, count in counts.items() if count >= repeats]
     # A mask's broadcast to the shape of attention's scores stays in the layer.
