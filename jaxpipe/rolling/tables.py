@@ -53,7 +53,8 @@ def _equal_tables(program: Program) -> tuple[dict[Value, Value], Counter[Op]]:
     of_inputs = set(integers)
     known: dict[Hashable, Op] = {}
     counts: Counter[Op] = Counter()
-    for op in program.ops:
+    # An optimizer's zeros aren't shared, since each has the layout of its own weight.
+    for op in ancestors(program.ops, (), also={op for op in program.ops if op.is_expensive}):
         if isinstance(op, Barrier):  # A backward pass computes its tables again behind one.
             for old, new in zip(op.inputs, op.outputs, strict=True):
                 if old in first_of:
