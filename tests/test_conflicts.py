@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import check, normal, tokens
+from helpers import block, check, normal, stacked, tokens, transformer
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
@@ -156,6 +156,25 @@ def test_a_conflict_elsewhere_leaves_a_small_tensor_parallel_model_as_it_is():
     step, _ = check(trained(loss_fn, "loop"), jp.make_mesh(x=4), *args, in_specs=specs)
     gathered = [each for each in step.plan(*args).collectives if each.kind == "all_gather"]
     assert {each.shape for each in gathered} <= {(32, 4)}
+
+
+@pytest.mark.parametrize("span", [False, True])
+def test_a_split_sequence_in_a_pipeline_reduces_gradients_once_and_moves_no_logits(span):
+    params = jax.eval_shape(lambda: stacked(transformer(4, width=16, vocabulary=512)))
+    mesh, batch = AbstractMesh((2, 2), ("pipe", "x")), jax.ShapeDtypeStruct((4, 64), "i4")
+
+    def loss_fn(params, tokens):
+        x = params["embed"][tokens]
+        x, _ = jax.lax.scan(lambda x, p: (block(p, x), None), x, params["layers"])
+        return LOSSES["integer"](x @ params["head"], tokens).mean()
+
+    fn = jp.value_and_grad(loss_fn, microbatches=4)
+    plan = jp.parallelize(mesh, in_specs=(P(), P(None, "x")), span=span)(fn).plan(params, batch)
+    in_jobs = [x for x in plan.collectives if "x" in x.axes and x.phase != "step"]
+    # Only keys, values and their cotangents travel: 64 positions, or a device's 32, of width 16.
+    assert in_jobs and {np.prod(each.shape) % (32 * 16) for each in in_jobs} == {0}
+    assert max(np.prod(each.shape) for each in in_jobs) <= 2 * 64 * 16
+    assert {each.kind for each in in_jobs} <= {"all_gather", "reduce_scatter", "all_to_all"}
 
 
 def test_attention_on_a_split_sequence_moves_no_scores():

@@ -10,11 +10,11 @@ its own costs the collectives between the two. Both count as often as they run, 
 gather out of a loop. `conflicts.py` limits the choices, and `labelling.py` finds the cheapest.
 """
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +26,11 @@ from jaxpipe.partitioner.conflicts import Conflicts, Freedom
 from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.labelling import Graph
+from jaxpipe.partitioner.spanning import split_spanning_chunks
 from jaxpipe.sharding.alternatives import layouts_along, solutions_along
 from jaxpipe.sharding.reshards import plan
 from jaxpipe.sharding.solver import Solution
+from jaxpipe.target.links import SENT, Links
 from jaxpipe.target.timer import Timer
 
 _FUSED = 0.3
@@ -42,14 +44,16 @@ _Layouts = tuple[Layout, ...]
 
 def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) -> Inferred:
     """The layouts for `program`. They differ from propagation's `seeds` only around conflicts."""
-    if not seeds.dims or all_agree(program, seeds, requests):
+    is_settled = not seeds.dims or all_agree(program, seeds, requests)
+    seeds = split_spanning_chunks(program, seeds, requests.pipe_axis)
+    if is_settled:
         return seeds
     forecast = Forecast(program, seeds, requests, timer.links.sizes)
     conflicts, seconds = Conflicts(forecast, requests), _Seconds(timer, seeds.sizes)
     changed: set[Site] = set()
     takes_room = False
     for axis in seeds.sizes:
-        if freedom := conflicts.freedom(axis):
+        if axis != requests.pipe_axis and (freedom := conflicts.freedom(axis)):
             split = [value for value in freedom.stored if axis in forecast.held[value].sharded]
             changed.update(_Problem(forecast, axis, freedom, seconds).solve())
             takes_room |= any(axis not in forecast.held[value].sharded for value in split)
@@ -71,7 +75,6 @@ class _Seconds:
     def __init__(self, timer: Timer, sizes: Sizes) -> None:
         self._timer, self._sizes = timer, sizes
         self._ops: dict[Hashable, float] = {}
-        self.reshards = cache(self._reshards)
 
     def running(self, op: Op, factors: Hashable, solutions: Sequence[Solution]) -> np.ndarray:
         """One run of `op`, whose rule has `factors`, under each of `solutions`."""
@@ -87,18 +90,29 @@ class _Seconds:
         parts = [ways(layout.sharded, self._sizes) for layout in layouts]
         return _HOLDING * self._timer.memory_seconds(value.nbytes) / np.array(parts)
 
-    def _reshards(
-        self, shape: tuple[int, ...], itemsize: int, sources: _Layouts, targets: _Layouts
-    ) -> np.ndarray:
+    def resharding(self, value: Value, sources: _Layouts, targets: _Layouts) -> np.ndarray:
         """A table of the collectives' time from each of `sources` to each of `targets`."""
-        sizes, table = self._sizes, np.zeros((len(sources), len(targets)))
-        for i, j in np.ndindex(table.shape):
-            for move in plan(shape, sources[i], targets[j], sizes):
-                if move.sent:
-                    nbytes = itemsize * math.prod(move.source.local_shape(shape, sizes))
-                    axes, devices = whole_axes(move.axes), ways(move.axes, sizes)
-                    table[i, j] += self._timer.links.seconds(move.kind, axes, nbytes, devices)
-        return table
+        mesh, links = tuple(self._sizes.items()), self._timer.links
+        return _reshard_seconds(links, mesh, value.shape, value.itemsize, sources, targets)
+
+
+@lru_cache(maxsize=1 << 13)
+def _reshard_seconds(
+    links: Links,
+    mesh: tuple[tuple[str, int], ...],
+    shape: tuple[int, ...],
+    itemsize: int,
+    sources: _Layouts,
+    targets: _Layouts,
+) -> np.ndarray:
+    sizes, table = dict(mesh), np.zeros((len(sources), len(targets)))
+    for (i, source), (j, target) in product(enumerate(sources), enumerate(targets)):
+        for move in plan(shape, source, target, sizes):
+            if move.sent:
+                devices = ways(move.axes, sizes)
+                nbytes = itemsize * move.sent / SENT[move.kind](devices)
+                table[i, j] += links.seconds(move.kind, whole_axes(move.axes), nbytes, devices)
+    return table
 
 
 class _Node(NamedTuple):
@@ -129,7 +143,7 @@ class _Problem:
         """Puts the best choices into the forecast. Returns the sites that they affect."""
         choices = {site: self._add_site(site) for site in self._sites}
         around = {self._held(value).number for value in self._freedom.moved}
-        around.update(choices[site][0] for site in self._freedom.conflicts if site in choices)
+        around.update(choices[site][0] for site in self._freedom.starts if site in choices)
         labels = self._graph.solve(around, [node.number for node in self._shared.values()])
         changed, affected = set(), []
         for value, node in self._values.items():
@@ -193,5 +207,5 @@ class _Problem:
         return self._shared[key]
 
     def _connect(self, value: Value, source: _Node, target: _Node) -> None:
-        once = self._seconds.reshards(value.shape, value.itemsize, source.layouts, target.layouts)
+        once = self._seconds.resharding(value, source.layouts, target.layouts)
         self._graph.add_edge(source.number, target.number, self._forecast.runs(value) * once)

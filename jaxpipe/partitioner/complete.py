@@ -1,18 +1,17 @@
-"""Completes the chosen layouts, with the axes that only share out a chunk or store state.
+"""Completes the chosen layouts, with the axes that split state only while it is stored.
 
 The layout pass decides how a weight is split while the model uses it, say as P(None, "model").
 With `fsdp_axis="data"` it is stored as P("data", "model"), and so is its optimizer state. Which
 weights are stored in parts over the ranks is known only after the place pass. So such axes are
-added here, and none of the chosen ones moves: the pipe axis in spanning chunks, and then the pipe
-axis, FSDP's and ZeRO's on state that is at rest.
+added here, and none of the chosen ones moves: first the pipe axis, then FSDP's, then ZeRO's.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from jaxpipe.ir.layout import Sizes, ways
+from jaxpipe.ir.layout import Sizes
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import JoinStack, Scan, SplitStack
+from jaxpipe.ir.ops import JoinStack, SplitStack
 from jaxpipe.ir.parts import refined
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.weights import is_weight
@@ -21,7 +20,7 @@ from jaxpipe.partitioner.inferred import Inferred, Requests, all_values
 from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
 from jaxpipe.partitioner.propagate import find_pins, find_weights, spread_given
 from jaxpipe.partitioner.relations import Relation, step_relations
-from jaxpipe.partitioner.spread import Closed, Spread, closing
+from jaxpipe.partitioner.spread import Spread, closing
 
 
 def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes) -> Inferred:
@@ -42,7 +41,7 @@ def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes
         new = [x for x in relations if not all(value in chosen.known for value in x.values)]
         activations |= spread_given(spread, new, requests, pins, chosen.known)
     if requests.pipe_axis:
-        _add_pipe_axis(spread, program, relations, requests, chosen.batch_axes)
+        _add_pipe_axis(spread, program, relations, requests)
 
     fsdp = refined(requests.fsdp_axes, chosen.sizes)
     zero = refined(requests.zero_axes, chosen.sizes)
@@ -83,16 +82,17 @@ def _add_pipe_axis(
     program: Program,
     relations: Sequence[Relation],
     requests: Requests,
-    batch_axes: Collection[str],
 ) -> None:
-    """Splits spanning chunks, stacks of layers and the weights that no one rank owns."""
+    """Splits stacks of layers, and the weights that no one rank owns."""
     pipe = requests.pipe_axis
     assert pipe is not None
     on_one_rank = {v for op in program.ops if op.tag.rank is not None for v in op.outputs}
     fixed = closing([*on_one_rank, *requests.batch])
     for loop in program.find(Loop):
         if loop.split_lengths:
-            _span(spread, loop, relations, pipe, batch_axes, fixed)
+            # From a spanning chunk it spreads out to weights and gradients, but not back in.
+            inside = closing([*loop.body.inputs, *loop.body.outputs, *loop.stacked_operands])
+            spread.run([x for x in relations if x.op is loop], {pipe}, inside | fixed)
 
     resting = [x for x in relations if x.outer and x.is_cheap and _is_whole_mesh(x.op)]
     stacks = [op.inputs[0] for op in program.find(SplitStack)]
@@ -110,49 +110,6 @@ def _add_pipe_axis(
 def _longest_first(value: Value) -> list[int]:
     """The dimensions to split at rest, in order. A stack's short first one is cut into chunks."""
     return sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
-
-
-def _span(
-    spread: Spread,
-    loop: Loop,
-    relations: Sequence[Relation],
-    pipe: str,
-    batch_axes: Collection[str],
-    fixed: Closed,
-) -> None:
-    """Spreads `pipe` from the weights and gradients of a loop's spanning chunks.
-
-    The pipe axis goes before the batch's on a dimension, so that FSDP can gather those alone.
-    """
-    body = loop.body
-    lengths: dict[int | None, int] = dict(zip(loop.spanning, loop.split_lengths, strict=True))
-    seeds = [(value, op) for value in loop.shared_inputs for op in body.consumers[value]]
-    seeds += [(op.outputs[0], op) for op in loop.results[loop.first_gradient :]]
-    for value, op in seeds:
-        dims = list(spread.dims.get(value, ((),) * value.ndim))
-        found = [dim for dim, n in enumerate(value.shape) if n == lengths.get(op.tag.chunk)]
-        if found and not any(pipe in axes for axes in dims):
-            held = dims[found[-1]]
-            dims[found[-1]] = tuple(sorted((*held, pipe), key=lambda axis: axis in batch_axes))
-            if lengths[op.tag.chunk] % ways(dims[found[-1]], spread.sizes) == 0:
-                spread.dims[value] = tuple(dims)
-
-    ops = set(_with_scanned(op for op in body.ops if op.tag.chunk in lengths))
-    whole = closing(body.inputs)
-    spread.run([relation for relation in relations if relation.op in ops], {pipe}, whole)
-    # From there it spreads out of the loop, to the weights and their gradients, but not back in.
-    whole |= closing([*body.outputs, *loop.stacked_operands])
-    spread.run(
-        [relation for relation in relations if relation.op is loop], {pipe}, {**whole, **fixed}
-    )
-
-
-def _with_scanned(ops: Iterable[Op]) -> Iterator[Op]:
-    """`ops`, and the ops in the bodies of those that are scans."""
-    for op in ops:
-        yield op
-        if isinstance(op, Scan):
-            yield from _with_scanned(op.body.ops)
 
 
 def _is_whole_mesh(op: Op | None) -> bool:

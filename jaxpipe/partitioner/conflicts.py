@@ -7,7 +7,10 @@ stays within what the user's specs imply:
 - An axis splits the same products as it did after propagation, if perhaps along other dimensions.
 - What is stored stays split by its axes: results, stacks, stashes and the weights that a loop
   reads. Only a weight that had to be gathered anyway may be gathered early, if there is `Room`.
-- A product that gathers a weight along the batch's axes is no conflict. Specs ask for FSDP so.
+- A product that gathers a weight along the batch's axes is no conflict. Specs ask for FSDP so. Nor
+  is the gather of a bias, since nothing smaller could move.
+- With a micro-batch loop, specs name a kind of parallelism, and FSDP's products stay as they are.
+  Only what is connected to a conflict changes, so an all-reduce elsewhere stays one.
 """
 
 from collections.abc import Collection, Iterator, Set
@@ -29,8 +32,8 @@ class Freedom(NamedTuple):
     """What the solver may change along one axis.
 
     Attributes:
-      conflicts: The sites at which a reshard may be avoidable. Changes start there, or at `moved`.
-      moved: The values that are resharded at those sites, or in loops that don't change them.
+      starts: The sites from which a change may spread.
+      moved: Likewise the values: those that conflicts move, or that a loop moves in every step.
       free: The values whose layouts it chooses.
       stored: The values that would take more memory without the axis.
       gatherable: Those that may lose it all the same.
@@ -38,7 +41,7 @@ class Freedom(NamedTuple):
       pinned: The sites that keep their split.
     """
 
-    conflicts: Collection[Site]
+    starts: Collection[Site]
     moved: Set[Value]
     free: Set[Value]
     stored: Set[Value]
@@ -80,14 +83,18 @@ class Conflicts:
             early.update(site.results[0] for site, _ in gathers if site.is_product)
         allowed = hoistable(forecast.program, self._requests.room, is_batch_axis)
         free = forecast.held if conflicts else self._loop_invariants
+        starts, pinned = set(forecast.sites), set[Site]()
+        if forecast.loop_bodies or not conflicts:
+            starts = {site for site, _ in conflicts}
+            pinned = {site for site, _ in gathers if site.is_product and site not in starts}
         return Freedom(
-            conflicts={site for site, _ in conflicts} if forecast.loop_bodies else forecast.sites,
+            starts=starts,
             moved=invariants.union(value for _, value in conflicts),
             free={value for value in free if value.ndim} - self.fixed,
             stored=self._stored | weights if is_batch_axis else self._stored,
             gatherable=self._connected(early & allowed, allowed),
             fsdp_weights=weights if is_batch_axis else set(),
-            pinned=() if conflicts else {site for site, _ in gathers},
+            pinned=pinned,
         )
 
     @cached_property

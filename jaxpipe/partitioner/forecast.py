@@ -12,7 +12,7 @@ from itertools import compress
 
 from jaxpipe.ir.analysis import only_sums
 from jaxpipe.ir.control import carried
-from jaxpipe.ir.layout import Layout, Sizes
+from jaxpipe.ir.layout import Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Call, Cond, Iteration, JoinStack, Scan, ShardMap, SplitStack, While
 from jaxpipe.ir.partitioned import Partitioned
@@ -26,8 +26,9 @@ from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.relations import Relation, step_relations
 from jaxpipe.partitioner.reshaping import divided_operand
 from jaxpipe.partitioner.scope import job_of, may_stay_partial
+from jaxpipe.partitioner.spanning import spanning_ops
 from jaxpipe.sharding.reshards import Move, plan
-from jaxpipe.sharding.rule import Factor, Rule
+from jaxpipe.sharding.rule import Factor, Rule, operand_layout
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.sharding.solver import Array, Solution, solve
 
@@ -80,14 +81,14 @@ def _lacks_rule(op: Op) -> bool:
 
 
 class Forecast:
-    """The sites of a step, and the layout in which each value is held. Neither has the pipe axis.
+    """The sites of a step, and the layout in which each value is held.
 
     Attributes:
       programs: The step and its bodies, each with how often it runs in a step.
       home: The program that each value is in.
       loop_bodies: The bodies of micro-batch loops.
       sum_carries: The carries that a scan only adds to, as they enter its body and as they leave.
-      over_ranks: The values that a spec splits over the pipe axis.
+      over_ranks: The values that a spec splits over the pipe axis. They are taken to be whole.
     """
 
     def __init__(self, program: Program, inferred: Inferred, requests: Requests, mesh: Sizes):
@@ -107,7 +108,10 @@ class Forecast:
             )
 
         self.held = {value: inferred.layout(value) for value in self.home}
+        self._spanning = spanning_ops(program)
         self.over_ranks = {v for v, x in self.held.items() if requests.pipe_axis in x.sharded}
+        for op in self._spanning:
+            self.over_ranks.difference_update(op.inputs, op.outputs)
         for value in self.over_ranks:
             self.held[value] = self.held[value].without(requests.pipe_axis)
 
@@ -161,45 +165,49 @@ class Forecast:
         operands = [value for value, _ in relation.operands]
         results = [value for value, _ in relation.results]
         held, goals = [self.held[v] for v in operands], [self.held[v] for v in results]
+        rule, lengths = relation.rule, tuple(relation.lengths.items())
         if op and (solution := self._special(op, held, goals[0])):
-            self._keep_sums(results, solution)
-            return Site(op, operands, results, solution)
-
-        rule, lengths = self._rule(relation), tuple(relation.lengths.items())
-        if op and op.name == "convert_element_type" and results[0] in self._terms:
-            goals = [_with_sums_of(goals[0], held[0])]  # It is reduced after the loop.
-        solution = solve(
-            rule,
-            lengths,
-            tuple(Array(v.shape, v.itemsize, (x,)) for v, x in zip(operands, held, strict=True)),
-            tuple(Array(v.shape, v.itemsize, (x,)) for v, x in zip(results, goals, strict=True)),
-            tuple(sizes.items()),
-            None,
-            all(map(self.may_be_partial, results)),
-            not relation.is_cheap,
-        )
-        self._keep_sums(results, solution)
-        if isinstance(op, Partitioned):  # It is split as `jax.jit` would split it.
-            return Site(op, operands, results, solution)
-        return Site(op, operands, results, solution, rule, lengths, relation.rule is not None)
-
-    def _keep_sums(self, results: Sequence[Value], solution: Solution) -> None:
+            rule = None
+        elif op and rule:
+            groups = exact_groups(rule, op, self.home[results[0]], self._terms)
+            rule = rule if groups == rule.linear else replace(rule, linear=groups)
+            if op.name == "convert_element_type" and results[0] in self._terms:
+                goals = [_with_sums_of(goals[0], held[0])]  # It is reduced after the loop.
+            solution = solve(
+                rule,
+                lengths,
+                _arrays(operands, held),
+                _arrays(results, goals),
+                tuple(sizes.items()),
+                None if op in self._spanning else self._pipe,
+                all(map(self.may_be_partial, results)),
+                op.is_expensive,
+            )
+        else:
+            rule, solution = self._passage(relation)
         for value, made in zip(results, solution.results, strict=True):
             if made.partial and made.combine == "sum" and self.may_be_partial(value):
                 self.held[value] = _with_sums_of(self.held[value], made)
+        if isinstance(op, Partitioned):  # It is split as `jax.jit` would split it.
+            rule = None
+        return Site(op, operands, results, solution, rule, lengths, bool(rule and relation.rule))
 
-    def _rule(self, relation: Relation) -> Rule:
-        """The rule of `relation`, which is linear only where partial sums will pass."""
-        op, rule = relation.op, relation.rule
-        if op and rule:
-            groups = exact_groups(rule, op, self.home[op.outputs[0]], self._terms)
-            return rule if groups == rule.linear else replace(rule, linear=groups)
-        [(source, before)], [(target, after)] = relation.operands, relation.results
+    def _passage(self, relation: Relation) -> tuple[Rule, Solution]:
+        """A value passes as it is, and as a partial sum if it is accumulated or stacked."""
+        op, [(source, before)], [(target, after)] = relation.op, relation.operands, relation.results
         is_summed = source in self.sum_carries or target in self.sum_carries
         is_stacked = isinstance(op, Scan) and target.ndim > source.ndim
         is_accumulated = isinstance(op, Result) or (isinstance(op, Loop) and target in op.outputs)
-        passes = is_summed or is_stacked or is_accumulated
-        return Rule((before,), (after,), linear=((0,),) if passes else ())
+        is_linear = is_summed or is_stacked or is_accumulated
+
+        held, sizes, split = self.held[source], self.inferred.sizes, {}
+        for factor, axes in zip(before, held.dims, strict=True):
+            if axes and factor is not None and relation.lengths[factor] % ways(axes, sizes) == 0:
+                split[factor] = axes
+        sums = held.partial if is_linear else ()
+        read, made = (operand_layout(x, split).with_partial(sums) for x in (before, after))
+        rule = Rule((before,), (after,), linear=((0,),) if is_linear else ())
+        return rule, Solution(split, (read,), (made,))
 
     def _special(self, op: Op, operands: Sequence[Layout], result: Layout) -> Solution | None:
         """How `op` runs, if `localize` doesn't go by a rule for it."""
@@ -230,6 +238,10 @@ class Forecast:
     ) -> Site:
         made = tuple(self.held[value] for value in results)
         return Site(op, operands, results, Solution({}, tuple(required), made))
+
+
+def _arrays(values: Sequence[Value], layouts: Sequence[Layout]) -> tuple[Array, ...]:
+    return tuple(Array(v.shape, v.itemsize, (x,)) for v, x in zip(values, layouts, strict=True))
 
 
 def _with_sums_of(layout: Layout, other: Layout) -> Layout:
