@@ -90,7 +90,9 @@ def _distances(program: Program) -> dict[Value, dict[int, int]]:
         if op.bodies or op.is_expensive:
             continue
         for result in op.outputs:
-            sources = [found[value] for value in op.inputs if value.shape == result.shape]
+            sources = [found[v] for v in op.inputs if v in found and v.shape == result.shape]
+            if not sources:
+                continue
             steps = sorted((n + 1, i) for source in sources for i, n in source.items())
             found[result] = {i: n for n, i in reversed(steps[:_MOST_SOURCES])}
     return found

@@ -27,7 +27,7 @@ from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import prune
 from jaxpipe.ir.source import is_users_file
-from jaxpipe.ir.traits import Trait
+from jaxpipe.ir.traits import Trait, names_with
 from jaxpipe.target.target import Target
 
 
@@ -156,9 +156,9 @@ def _opaque_ops(program: Program) -> Iterator[Op]:
     A reducer, such as a scatter's, is on scalars, and JAX lowers it under any mesh. In a user's
     `shard_map`, the mesh is already right.
     """
+    known = names_with(Trait.HARMLESS | Trait.REDUCES) | {"select_and_scatter"}
     for op in program.ops:
-        is_reducer = op.has(Trait.SCATTERS | Trait.REDUCES) or op.name == "select_and_scatter"
-        if not (op.bodies or is_reducer) and any(core.jaxprs_in_params(op.params)):
+        if not (op.bodies or op.name in known) and any(core.jaxprs_in_params(op.params)):
             yield op
         if not isinstance(op, ShardMap):
             for body in op.bodies:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from jax import lax
@@ -235,8 +235,20 @@ def _prune_inside(op: Scan | Cond | Barrier, used: list[bool], marks: bool) -> O
         return op.rewired(select(op.inputs, used), select(op.outputs, used), op.tag)
     if isinstance(op, Cond):
         return _prune_cond(op, used, marks)
+    key = _needs_all, op.consts, op.carries, marks
+    if all(used) and op.body.once(key, partial(_needs_all, op, marks)):
+        return op
     [pruned] = alike_once([op], (prune, *used, marks), lambda: [_prune_scan(op, used, marks)])
     return pruned
+
+
+def _needs_all(scan: Scan, marks: bool) -> bool:
+    """Whether pruning leaves `scan` as it is, if all its results are used. That is usual."""
+
+    def sizes(op: Op) -> list[tuple[int, int]]:
+        return [(len(inner.inputs), len(inner.outputs)) for inner in op.walk()]
+
+    return sizes(_prune_scan(scan, [True] * len(scan.outputs), marks)) == sizes(scan)
 
 
 def _prune_scan(op: Scan, used: list[bool], marks: bool) -> Op:

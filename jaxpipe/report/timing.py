@@ -98,6 +98,10 @@ def by_cause(timings: Iterable[Timing], usual: str) -> dict[str, float]:
 
 def time_step(program: Program, target: Target) -> TimedStep:
     """Times the lowered `program`."""
+    return program.once((time_step, target.timer), lambda: _time_step(program, target))
+
+
+def _time_step(program: Program, target: Target) -> TimedStep:
     loops = program.find(Loop)
     # The model is what leads to a loop. If no loop takes a gradient, it is what leads to a product.
     trains = any(loop.gradients for loop in loops)
