@@ -89,9 +89,9 @@ class Plan(PlanFigures):
         (False, True)
 
         Args:
-          after: "trace", "cut", "differentiate", "hoist", "regroup", "pad", "span", "layout",
-            "schedule", "place", "partition", "overlay", "combine" or "lower". The last gives what
-            every device runs.
+          after: "trace", "cut", "differentiate", "divide", "hoist", "regroup", "pad", "span",
+            "layout", "schedule", "place", "partition", "unroll", "overlay", "combine" or "lower".
+            The last gives what every device runs.
 
         Returns:
           Text with one op on each line, followed by its role, chunk and rank.
