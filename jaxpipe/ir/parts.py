@@ -1,7 +1,7 @@
 """Sub-axes: parts of a mesh axis, for dimensions that are too short for all of it.
 
 With 8 query heads in 2 groups on `model=4`, one part of size 2 splits the groups, and the other the
-heads of a group. The partition pass then works as if the mesh had the parts in place of the axis.
+heads of a group. From the layout pass on, the mesh is taken to have these in place of the axis.
 Only a step's own values have them in their layouts: arguments and results have whole axes.
 """
 

@@ -1,4 +1,4 @@
-"""How much memory a step may spend on gathering weights once, before its loops."""
+"""Decides which gathers of weights may move out of loops, by whether the step then still fits."""
 
 from collections.abc import Callable
 

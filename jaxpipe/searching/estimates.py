@@ -1,4 +1,4 @@
-"""A setting's time and memory in closed split, which is far quicker to find than its plan.
+"""A setting's time and memory in closed form, which is far quicker to find than its plan.
 
 The estimates only decide the order in which settings are planned. The bounds rule settings out.
 

@@ -1,4 +1,4 @@
-"""Ops that shift entries along a split dimension, for which devices exchange only their edges.
+"""Ops that shift entries along a split dimension, for which devices exchange only halos.
 
 The pad pass makes them of slices, pads, concatenations and windows. A `Splice` moves entries, and a
 `Blockwise` op then runs its windows on blocks that need nothing from each other.

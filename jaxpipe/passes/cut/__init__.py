@@ -1,6 +1,6 @@
 """The cut pass: gives every op in a micro-batch loop its chunk.
 
-It needs the traced loops. `graph` lines their heavy ops up, `segments` finds where that line may be
+It needs the traced loops. `graph` lines their ops up, `segments` finds where that line may be
 cut, and `choice` assigns the segments to chunks, by their `prices`. `ends` may first set the
 embedding and the head aside, for all ranks to share. A scan over layers that lies in several chunks
 is then cut into shorter ones, by `layers`, and `tags` marks each op. If a cut falls within a rolled

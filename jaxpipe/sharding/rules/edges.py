@@ -1,4 +1,4 @@
-"""The ops that the pad pass leaves where entries shift along a split dimension."""
+"""The rules of the ops that the pad pass leaves where entries shift along a split dimension."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from jaxpipe.sharding.rules.common import Table, labels, linear_in
 
 
 def _splice(op: Op) -> Rule:
-    """Where the spliced dimension is split, the partitioner adds an exchange of edges."""
+    """Where the spliced dimension is split, the partitioner adds an exchange of halos."""
     assert isinstance(op, Splice)
     each = zip((*op.inputs[1:], *op.outputs), op.short, strict=True)
     *arrays, result = (labels(value, [op.dim] if is_short else ()) for value, is_short in each)
