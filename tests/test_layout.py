@@ -1,4 +1,4 @@
-"""Imports point down the layout that docs/architecture.md gives, and no module is in a cycle."""
+"""docs/architecture.md lists every pass and file, and imports point down the order it gives."""
 
 import ast
 import graphlib
@@ -17,6 +17,17 @@ def layers():
     page = manual.read("docs/architecture.md")
     table = page[page.index("| in `jaxpipe/` |") :].split("\n\n")[0]
     return re.findall(r"^\| `(\w+)(?:/|\.py)` \|", table, re.MULTILINE)
+
+
+def listed_files():
+    """The path of each file that the manual has a line for, under the title of its folder."""
+    found = []
+    for line in manual.sections("docs/architecture.md")["The code"].splitlines():
+        if title := re.fullmatch(r"### `(.+/)`", line):
+            folder = title[1]
+        elif item := re.match(r"- `(\S+)` \S", line):
+            found.append(folder + item[1])
+    return found
 
 
 def imports(package):
@@ -65,6 +76,16 @@ PASS_NAMES = {each.name for each in PASSES}
 def test_the_manual_lists_every_layer():
     found = {path.stem for path in PACKAGE.iterdir() if path.is_dir() or path.suffix == ".py"}
     assert sorted(layers()) == sorted(found - {"__init__", "__pycache__"})
+
+
+def test_the_manual_has_one_line_for_each_file():
+    files = [path.relative_to(manual.ROOT).as_posix() for path in PACKAGE.rglob("*.py")]
+    assert sorted(listed_files()) == sorted(files)
+
+
+def test_the_manual_has_the_passes_in_order():
+    section = manual.sections("docs/architecture.md")["One step through the passes"]
+    assert re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE) == [each.name for each in PASSES]
 
 
 def test_imports_point_down():
