@@ -3,7 +3,8 @@
 With `x` split as P("data") and `w` as P(None, "model"), `x @ w` gets P("data", "model"), and so
 does whatever is added to it. Axes spread along relations in this way, forwards and backwards, and a
 value keeps the first that reach it. The batch goes first, so that where a weight is sharded on the
-same axis (FSDP), it is the weight that gets gathered. The pipe axis is left to `complete.py`.
+same axis (FSDP), it is the weight that gets gathered. The pipe axis is added later, by
+`spanning.py` and `complete.py`.
 """
 
 from collections.abc import Collection, Iterator, Sequence

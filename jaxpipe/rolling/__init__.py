@@ -6,10 +6,10 @@
 The backward pass is rolled likewise, and so is the optimizer's work on each weight. Only the passes
 see such a stack. Its layers stay separate arrays, and the `unroll` pass takes it apart again.
 
-In order: `tables` may take masks out of the layers, `likeness` says which ops are alike, `periods`
-finds where they repeat. `leaves` follows the weights from there into the optimizer. `columns` makes
-one body of all repetitions, `assembly` builds the new program, and `totals` shortens a global norm.
-Later passes `divide` the `stacks`.
+In order: `tables` may take masks out of the layers, `likeness` says which ops are alike, and
+`periods` finds where they repeat. `leaves` follows the weights from there into the optimizer.
+`columns` makes one body of all repetitions, `assembly` builds the new program, and `totals`
+shortens a global norm. The passes use the tools in `stacks.py` and `divide.py`.
 """
 
 from collections.abc import Hashable, Mapping
