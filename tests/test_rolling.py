@@ -10,7 +10,9 @@ import optax
 import pytest
 from helpers import (
     MEGATRON,
+    assert_close,
     block,
+    check_gradient,
     check_training,
     cross_entropy,
     dense,
@@ -23,6 +25,7 @@ from helpers import (
     tokens,
     transformer,
 )
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
@@ -225,6 +228,20 @@ def checkpointed(params, batch):
     return jnp.mean((x - batch["y"]) ** 2)
 
 
+def with_a_policy_for_each(params, batch):
+    def run(layer, x):
+        return x + checkpoint_name(dense(layer, x), "kept")
+
+    x = 2 * batch["x"]
+    for layer in params:
+        policy = jax.checkpoint_policies.save_from_both_policies(
+            jax.checkpoint_policies.save_only_these_names("kept"),
+            jax.checkpoint_policies.dots_saveable,
+        )
+        x = jax.checkpoint(run, policy=policy)(layer, x)
+    return jnp.mean((x - batch["y"]) ** 2)
+
+
 def with_rules(params, batch, slope=lambda i: 0.5):
     x = batch["x"]
     for i, layer in enumerate(params):
@@ -252,6 +269,7 @@ def with_a_rule_for_each(params, batch):
         (run_twice, 6, 4),
         (u_net, 12, 0),
         (checkpointed, 6, 5),
+        (with_a_policy_for_each, 6, 5),
         (with_rules, 6, 5),
         (with_a_rule_for_each, 6, 0),
     ],
@@ -340,6 +358,97 @@ def test_frozen_layers_get_no_backward_pass(as_written):
 
     assert rolled_lengths(plan())[0] == [4, 5]
     assert plan().memory.gradients == as_written(plan).memory.gradients
+
+
+def test_layers_frozen_by_stop_gradient_get_no_backward_pass(as_written):
+    def loss(params, batch):
+        return checkpointed(jax.lax.stop_gradient(params[:5]) + params[5:], batch)
+
+    plan = partial(planned, loss, False, mlp([8] * 11), regression(8), cut=[7, 3])
+    assert rolled_lengths(plan())[0] == [4, 5]
+    assert plan().memory.gradients == as_written(plan).memory.gradients
+
+
+def test_a_statistic_that_the_loss_ignores_has_no_gradient():
+    """A norm has an infinite derivative at zero, and only the last layer's is in the loss."""
+
+    def loss(params, batch):
+        x, norms = 2 * batch["x"], []
+        for layer in params:
+            x = x + dense(layer, x)
+            norms.append(jnp.linalg.norm(layer["b"] * x))
+        return jnp.mean((x - batch["y"]) ** 2) + norms[-1], norms
+
+    params = mlp([8] * 7)
+    params[4]["b"] *= 0
+    args = loss, jp.make_mesh(pipe=2), params, regression(8)
+    step, _ = check_gradient(*args, grad={"has_aux": True})
+    assert rolled_lengths(step.plan(*args[2:]))[0] == [5]
+
+
+@FORMS
+@pytest.mark.quick_cases(1)
+def test_layers_that_index_an_array_of_keys_are_rolled(plain):
+    def loss(params, batch):
+        x, keys = 2 * batch["x"], jax.vmap(partial(jax.random.split, num=9))(batch["keys"])
+        for i, layer in enumerate(params):
+            x = x + dense(layer, x) * jax.vmap(partial(jax.random.uniform, shape=(8,)))(keys[:, i])
+        return jnp.mean((x - batch["y"]) ** 2)
+
+    batch = regression(8) | {"keys": jax.random.split(jax.random.key(0), 8)}
+    plan, _ = trains_alike(loss, plain, mlp([8] * 10), batch, jp.make_mesh(pipe=2))
+    assert min(rolled_lengths(plan)[0]) >= 8
+
+
+def test_layers_with_a_shard_map_are_rolled():
+    def loss(params, batch):
+        x = 2 * batch["x"]
+        for layer in params:
+            x += jax.shard_map(
+                lambda w, x: jax.lax.psum(jnp.tanh(x @ w) @ w.T, "model"),
+                in_specs=(P(None, "model"), P()),
+                out_specs=P(),
+            )(layer["w"], x)
+        return jnp.mean((x - batch["y"]) ** 2)
+
+    def on_one_device(params, batch):
+        x = 2 * batch["x"]
+        for layer in params:
+            x += jnp.tanh(x @ layer["w"]) @ layer["w"].T
+        return jnp.mean((x - batch["y"]) ** 2)
+
+    args = mlp([8] * 6), regression(8)
+    gradient = jp.value_and_grad(loss, microbatches=4)
+    step = jp.parallelize(jp.make_mesh(pipe=2, model=2))(gradient)
+    assert rolled_lengths(step.plan(*args))[0] == [5]
+    assert_close(step(*args), jax.value_and_grad(on_one_device)(*args))
+
+
+def test_a_doubled_number_is_not_taken_apart_into_its_terms():
+    def step(params, batch):
+        loss, grads = jp.value_and_grad(checkpointed, microbatches=4)(params, batch)
+        for _ in range(20):
+            loss += loss
+        return loss + sum(jnp.sum(x["w"]) for x in params), grads
+
+    plan = jp.parallelize(AbstractMesh((2,), ("pipe",)))(step).plan(mlp([8] * 7), regression(8))
+    assert len(plan._passes["trace"].ops) < 200
+
+
+@pytest.mark.parametrize("has_loop", [True, False])
+@pytest.mark.quick_cases(1)
+def test_rolling_costs_no_memory_without_a_pipeline(has_loop, as_written):
+    fn, _ = training(lm_loss, plain=not has_loop)
+    params = jax.eval_shape(lambda: transformer(5, width=64))
+    args = params, jax.eval_shape(SGD.init, params), tokens(8, 256)
+
+    def plan():
+        mesh, specs = AbstractMesh((2,), ("data",)), (None, None, P("data"))
+        return jp.parallelize(mesh, in_specs=specs, hardware="h100")(fn).plan(*args)
+
+    rolled = plan()
+    assert rolled_lengths(rolled)[0]
+    assert rolled.memory.total <= 1.02 * as_written(plan).memory.total
 
 
 def test_a_refusal_names_the_users_op():

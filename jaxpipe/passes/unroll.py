@@ -4,8 +4,9 @@
                                                          y = layer(h, cast(w1)) {body}
 
 Each layer then has its own weights, accumulators and room in the stash, as if it had never been
-rolled. The layers still share their body, so later passes work on that once. Only layers that
-gather small weights are written out, so that the combine pass can merge those collectives.
+rolled. The layers still share their body, so later passes work on that once. Layers that gather
+small weights are written out, so that the combine pass can merge those collectives. So are a
+model's layers outside a pipeline, or the plan would count residuals that XLA never stores.
 
 It needs a partitioned program, and leaves one without `Rolled` ops. An op that can't run layer by
 layer, such as the one that pads a stack, gets a real stack.
@@ -16,7 +17,7 @@ from dataclasses import replace
 from functools import partial
 
 from jaxpipe.ir.layout import Layout
-from jaxpipe.ir.loop import Loop, Result
+from jaxpipe.ir.loop import Loop, Pipeline, Result
 from jaxpipe.ir.ops import Alias, Barrier, Layer, Rolled
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune
@@ -35,7 +36,7 @@ def run(compilation: Compilation) -> Compilation:
     program = compilation.program
     if not (stacks := rolled_stacks(program)):
         return compilation
-    unroller = _Unroller(program, stacks, in_loop=False)
+    unroller = _Unroller(program, stacks, loop=None)
     unroller.unstack(program.inputs, Tag())
     for op in program.ops:
         unroller.add(op)
@@ -44,11 +45,14 @@ def run(compilation: Compilation) -> Compilation:
 
 
 class _Unroller:
-    """Takes the ops of one program in order. Each of the `stacks` becomes a list of layers."""
+    """Takes the ops of one program in order. Each of the `stacks` becomes a list of layers.
 
-    def __init__(self, program: Program, stacks: Collection[Value], in_loop: bool) -> None:
+    The program is the step, or the body of its `loop`.
+    """
+
+    def __init__(self, program: Program, stacks: Collection[Value], loop: Loop | None) -> None:
         self.builder, self._program, self._stacks = Builder(), program, stacks
-        self._in_loop = in_loop
+        self._in_loop, self._in_pipeline = loop is not None, isinstance(loop, Pipeline)
         self._layers: dict[Value, list[Value]] = {}
         self._renamed: dict[Value, Value] = {}
 
@@ -133,6 +137,7 @@ class _Unroller:
         layer = op.specialized(Layer, name=Layer.name, carries=0, length=1, reverse=False)
         is_inlined = op.tag.rank is None or self._in_loop
         is_inlined &= op.body.once(_has_small_weights, partial(_has_small_weights, op.body))
+        is_inlined |= op.carries > 0 and op.tag.rank is None and not self._in_pipeline
         for i in op.order:
             inputs = [*consts, *carries, *(layers[i] for layers in stacks)]
             if is_inlined:
@@ -147,7 +152,7 @@ class _Unroller:
         self._renamed.update(zip(op.outputs, carries, strict=False))
 
     def _add_loop(self, loop: Loop) -> None:
-        inner, body = _Unroller(loop.body, self._stacks, in_loop=True), loop.body
+        inner, body = _Unroller(loop.body, self._stacks, loop), loop.body
         inputs = [layer for value in body.inputs for layer in inner.define(value)]
         for op in body.ops:
             inner.add(op)

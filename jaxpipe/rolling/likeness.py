@@ -1,5 +1,6 @@
 """Says which ops of a program could be the same op in different layers."""
 
+import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,9 @@ class Likeness:
 
     Those compute the same, from the same kinds of inputs, in the same pass of a gradient.
 
-    Unless the program is `final`, their gradients must be the same too.
+    Unless the program is `final`, it is a loss, and their gradients must be the same too. A scan
+    gives all its steps one backward pass. In a layer whose statistic the loss doesn't read, that
+    would multiply a zero by a derivative that may be infinite.
 
     Attributes:
       numbers: The number of each op but the constants, in the program's order. Constants may differ
@@ -36,6 +39,8 @@ class Likeness:
         self._known: dict[Hashable, int] = {}
         self._kinds = {value: self._number(kind) for value, kind in kinds.items()}
         self._sources: dict[Value, Value] = {}
+        self._stopped: set[Value] = set()
+        self._driven = set() if final else _with_cotangents(program)
         self.numbers: dict[Op, int] = {}
         previous = None
         for op in program.ops:
@@ -49,8 +54,12 @@ class Likeness:
         return self._sources.get(value, value)
 
     def kind(self, value: Value) -> int | None:
-        """The kind of the input that `value` is a form of, if it is one."""
-        return self._kinds.get(self.source(value))
+        """The kind of the input that `value` is a form of, if it is one.
+
+        A weight that `stop_gradient` has frozen is of another kind than a trained one.
+        """
+        kind = self._kinds.get(self.source(value))
+        return self._number((kind, "frozen")) if value in self._stopped else kind
 
     def makers(self, values: Sequence[Value]) -> tuple[Op, ...] | None:
         """The ops that make `values`, if each has its own and they are all alike."""
@@ -94,10 +103,11 @@ class Likeness:
         checkpoints = []
         for call in tag.checkpoints:
             is_entered = previous is None or call not in previous.tag.checkpoints
-            checkpoints.append((call.policy, call.prevent_cse, is_entered))
+            checkpoints.append((_policy(call.policy), call.prevent_cse, is_entered))
         scope = direction(tag.scope), declared_kernel(tag.scope), tag.rematerialized
         computes = self._with_bodies(op) if op.bodies else signature(op)
-        return computes, scope, tuple(checkpoints), tuple(map(self.kind, op.inputs))
+        driven = tuple(map(self._driven.__contains__, op.outputs))
+        return computes, scope, tuple(checkpoints), tuple(map(self.kind, op.inputs)), driven
 
     def _with_bodies(self, op: Op) -> Hashable:
         """JAX makes a new jaxpr for each `shard_map`, and a new rule for each custom derivative.
@@ -135,6 +145,28 @@ class Likeness:
         if isinstance(op, Barrier) or op.name in ("convert_element_type", "stop_gradient"):
             for old, new in zip(op.inputs, op.outputs, strict=True):
                 self._sources[new] = self.source(old)
+                is_stopped = op.name == "stop_gradient" or old in self._stopped
+                if is_stopped and self.source(old) in self._kinds:
+                    self._stopped.add(new)
+
+
+def _with_cotangents(loss: Program) -> set[Value]:
+    """The values that the gradient of the first output of `loss` reaches."""
+    found = set(loss.outputs[:1])
+    for op in reversed(loss.ops):
+        if op.name != "stop_gradient" and not found.isdisjoint(op.outputs):
+            found.update(value for value in op.inputs if value.is_inexact)
+    return found
+
+
+def _policy(policy: Any) -> Hashable:
+    """Equal for what two equal calls of `save_only_these_names`, or of its like, return."""
+    if isinstance(policy, set):
+        return frozenset(policy)
+    if inspect.isfunction(policy) and policy.__module__.startswith("jax."):
+        cells = policy.__closure__ or ()
+        return policy.__code__, *(_policy(cell.cell_contents) for cell in cells)
+    return frozen(policy)
 
 
 def _with_gradient(op: Op, *args: Any) -> list[Any]:
@@ -143,7 +175,7 @@ def _with_gradient(op: Op, *args: Any) -> list[Any]:
     floats = {i: x for i, x in operands.items() if op.inputs[i].is_inexact}
 
     def run(floats: dict[int, Any]) -> tuple[list[Any], Sequence[Any]]:
-        results = op.run(*(operands | floats).values())
+        results = list(op.run(*(operands | floats).values()))  # A shard_map's are no pytree.
         return _floats(op.outputs, results), results
 
     _, pull_back, results = jax.vjp(run, floats, has_aux=True)

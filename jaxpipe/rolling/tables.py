@@ -4,9 +4,12 @@ In Gemma 3, five layers in six add a window to the causal mask, so the ops repea
 layers. With the two masks made beforehand, all layers are alike, and each reads one of the two.
 
 A *table* is made by cheap ops from constants and integer inputs alone. It has no gradient.
+
+Likewise, `keys[0]` and `keys[1]` are unlike ops. Once all keys are taken out beforehand, each layer
+just reads its own.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from jaxpipe.ir.analysis import signature
@@ -28,6 +31,7 @@ def with_tables_first(program: Program, repeats: int) -> Program:
     if loops:
         program = program.replacing(TracedLoop, lambda loop: loops.get(loop, loop))
 
+    program = _with_entries_first(program, repeats)
     first_of, counts = _equal_tables(program)
     tables = [op for op, count in counts.items() if count >= repeats]
     # A mask's broadcast to the shape of attention's scores stays in the layer.
@@ -44,6 +48,25 @@ def with_tables_first(program: Program, repeats: int) -> Program:
             ops.append(substitute(op, new))
     outputs = tuple(new.get(value, value) for value in program.outputs)
     return prune(Program(program.inputs, tuple(ops), outputs), marks=True)
+
+
+def _with_entries_first(program: Program, repeats: int) -> Program:
+    """`program`, which takes the entries of an array of keys or numbers as soon as it is made."""
+    slices = defaultdict(list)
+    for op in program.ops:
+        if op.name == "slice" and not (op.inputs[0].is_inexact and op.inputs[0].ndim > 1):
+            slices[op.inputs[0]].append(op)
+    after: dict[Op | None, list[Op]] = defaultdict(list)  # None stands for the inputs.
+    for array, own in slices.items():
+        around = program.tag_of(array).checkpoints
+        if len(own) >= repeats and all(op.tag.checkpoints == around for op in own):
+            after[program.producers.get(array)] += own
+    moved = {op for own in after.values() for op in own}
+    ops, pending = [], [*after[None], *(op for op in program.ops if op not in moved)][::-1]
+    while pending:
+        ops.append(op := pending.pop())
+        pending += reversed(after.get(op, ()))
+    return program.with_ops(ops) if moved else program
 
 
 def _equal_tables(program: Program) -> tuple[dict[Value, Value], Counter[Op]]:

@@ -21,6 +21,7 @@ def with_rolled_totals(program: Program) -> Program:
     def is_partial_total(value: Value) -> bool:
         readers = program.consumers[value]
         is_added_once = len(readers) == 1 and _adds_numbers(readers[0]) and value not in outputs
+        is_added_once = is_added_once and readers[0].inputs.count(value) == 1
         return is_added_once and _adds_numbers(program.producers.get(value))
 
     renamed: dict[Value, Value] = {}
