@@ -95,7 +95,11 @@ def solve(
         options = (x for split in splits for x in _options(rule, split, operands, excluded))
         return min(options, key=price)
 
-    if chosen is not None and all(dict(lengths)[f] % ways(x, sizes) == 0 for f, x in chosen):
+    # A copy of a spanning chunk's op may run on one rank, and then can't use the chosen split.
+    if chosen is not None and all(
+        excluded not in axes and dict(lengths)[factor] % ways(axes, sizes) == 0
+        for factor, axes in chosen
+    ):
         return best([dict(chosen)])
     held = _offers(operands, rule.operands, dict(lengths), sizes, excluded)
     inferred = _offers(results, rule.results, dict(lengths), sizes, excluded)
