@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
-from jaxpipe.partitioner.labelling import Graph
+from jaxpipe.partitioner.labelling import CostGraph
 
 GRADIENTS = {"whole": jax.value_and_grad, "loop": partial(jp.value_and_grad, microbatches=2)}
 
@@ -216,7 +216,7 @@ def test_work_that_a_gather_repeats_is_warned_of_with_its_line(name):
 
 @pytest.mark.parametrize("ring", [False, True])
 def test_labelling_finds_the_cheapest_on_a_chain_and_on_a_ring(ring):
-    rng, graph = np.random.default_rng(0), Graph()
+    rng, graph = np.random.default_rng(0), CostGraph()
     nodes, pairs = rng.random((6, 3)), [(i, (i + 1) % 6) for i in range(6 if ring else 5)]
     edges = dict(zip(pairs, rng.random((6, 3, 3)), strict=False))
     for costs in nodes:

@@ -25,7 +25,7 @@ from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.partitioner.conflicts import Conflicts, Freedom
 from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
-from jaxpipe.partitioner.labelling import Graph
+from jaxpipe.partitioner.labelling import CostGraph
 from jaxpipe.partitioner.spanning import split_spanning_chunks
 from jaxpipe.sharding.alternatives import layouts_along, solutions_along
 from jaxpipe.sharding.reshards import plan
@@ -115,7 +115,7 @@ def _reshard_seconds(
     return table
 
 
-class _Node(NamedTuple):
+class _Options(NamedTuple):
     """A node of the graph, and the layout that each of its labels gives to one value."""
 
     number: int
@@ -131,9 +131,9 @@ class _Problem:
     def __init__(self, forecast: Forecast, axis: str, freedom: Freedom, seconds: _Seconds) -> None:
         self._forecast, self._axis, self._freedom, self._seconds = forecast, axis, freedom, seconds
         self._mesh = tuple(forecast.inferred.sizes.items())
-        self._graph = Graph()
-        self._values: dict[Value, _Node] = {}
-        self._shared: dict[tuple[Value, Hashable], _Node] = {}
+        self._graph = CostGraph()
+        self._values: dict[Value, _Options] = {}
+        self._shared: dict[tuple[Value, Hashable], _Options] = {}
         self._sites = [site for site in forecast.sites if not freedom.free.isdisjoint(site.values)]
         self._readers = Counter(
             (value, forecast.job(value, site)) for site in self._sites for value in site.operands
@@ -174,14 +174,14 @@ class _Problem:
 
         for i, source in sources.items():
             wanted = tuple([each.operands[i] for each in solutions])
-            self._connect(site.operands[i], source, _Node(number, wanted))
+            self._connect(site.operands[i], source, _Options(number, wanted))
         for i, value in enumerate(site.results):
             if value.ndim:
                 made = tuple([each.results[i] for each in solutions])
-                self._connect(value, _Node(number, made), self._held(value))
+                self._connect(value, _Options(number, made), self._held(value))
         return number, solutions
 
-    def _held(self, value: Value) -> _Node:
+    def _held(self, value: Value) -> _Options:
         """The node for the layout in which `value` is held."""
         if value not in self._values:
             freedom, now = self._freedom, self._forecast.held[value]
@@ -191,10 +191,10 @@ class _Problem:
                 may_sum = self._forecast.may_be_partial(value)
                 layouts = layouts_along(self._axis, self._mesh, value.shape, now, may_grow, may_sum)
             costs = self._forecast.runs(value) * self._seconds.holding(value, layouts)
-            self._values[value] = _Node(self._graph.add_node(costs), layouts)
+            self._values[value] = _Options(self._graph.add_node(costs), layouts)
         return self._values[value]
 
-    def _source(self, value: Value, site: Site) -> _Node:
+    def _source(self, value: Value, site: Site) -> _Options:
         """The node that `site` reads `value` from. Several readers in one job share a reshard."""
         held, key = self._held(value), (value, self._forecast.job(value, site))
         if self._readers[key] < 2 or (site.is_product and value in self._freedom.fsdp_weights):
@@ -202,10 +202,10 @@ class _Problem:
         if key not in self._shared:
             now, may_sum = held.layouts[0], self._forecast.may_be_partial(value)
             layouts = layouts_along(self._axis, self._mesh, value.shape, now, True, may_sum)
-            self._shared[key] = _Node(self._graph.add_node(np.zeros(len(layouts))), layouts)
+            self._shared[key] = _Options(self._graph.add_node(np.zeros(len(layouts))), layouts)
             self._connect(value, held, self._shared[key])
         return self._shared[key]
 
-    def _connect(self, value: Value, source: _Node, target: _Node) -> None:
+    def _connect(self, value: Value, source: _Options, target: _Options) -> None:
         once = self._seconds.resharding(value, source.layouts, target.layouts)
         self._graph.add_edge(source.number, target.number, self._forecast.runs(value) * once)

@@ -1,4 +1,4 @@
-"""A `custom_partitioning` function, split as `jax.jit` would split it.
+"""Splits a `custom_partitioning` function as `jax.jit` would split it.
 
 Its rule has spread layouts through it. Its callback now gets those, and gives the function for one
 device, which makes it a `shard_map`.

@@ -1,4 +1,4 @@
-"""Partitioning ragged products, as in a mixture of experts that drops no token.
+"""Partitions ragged products, as in a mixture of experts that drops no token.
 
 Weights that are split by expert stay where they are. The tokens are gathered, and each device
 multiplies the rows that it owns (see `sharding/ragged.py`). Summing that result over the devices

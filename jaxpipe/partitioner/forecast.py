@@ -8,7 +8,6 @@ by the solver that `localize` uses, and partial sums last as long as they will t
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 
 from jaxpipe.ir.analysis import only_sums
 from jaxpipe.ir.control import carried
@@ -103,9 +102,8 @@ class Forecast:
         self._terms = gradient_terms(program)
         self._stacked: set[Value] = set()
         for loop in program.find(Loop):
-            self._stacked.update(
-                compress(loop.outputs, (x is Reduction.STACK for x in loop.reductions))
-            )
+            pairs = zip(loop.outputs, loop.reductions, strict=True)
+            self._stacked.update(value for value, how in pairs if how is Reduction.STACK)
 
         self.held = {value: inferred.layout(value) for value in self.home}
         self._spanning = spanning_ops(program)

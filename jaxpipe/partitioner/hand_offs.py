@@ -1,4 +1,4 @@
-"""The layout in which a value travels between ranks.
+"""Chooses the layout in which a value travels between ranks.
 
 Under tensor parallelism all devices of a rank hold the same activations, and each would send them
 whole over the slow links between nodes. Each can send a part instead, which the receivers gather

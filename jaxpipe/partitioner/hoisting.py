@@ -1,4 +1,4 @@
-"""Which reshards may move out of a loop: those of what it never changes, and of what it only sums.
+"""Says which reshards may move out of a loop: those of its constants, and of what it only sums.
 
 In `scan(lambda h, x: tanh(h @ w + x), ...)` with `w` split for FSDP, each step would gather `w`,
 and each step of the backward scan would reduce-scatter a term of its gradient. One gather before

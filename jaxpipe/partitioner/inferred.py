@@ -1,4 +1,4 @@
-"""What is asked of a program's layouts, and the table of those that its values get."""
+"""Defines what is asked of a program's layouts, and the table of those that its values get."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 
 import numpy as np
 
-Labels = dict[int, int]
+Labelling = dict[int, int]
 
 _MOST_SWEEPS = 20
 _PATIENCE = 3
@@ -24,7 +24,7 @@ _MARGIN = 0.2
 """Costs are estimates. So a patch has to save this share of what its edges cost to begin with."""
 
 
-class Graph:
+class CostGraph:
     """Nodes are numbered as they are added. The search does best if neighbours come close.
 
     Attributes:
@@ -50,7 +50,7 @@ class Graph:
             table = table + self.edges[a][b] if b in self.edges[a] else table
             self.edges[a][b], self.edges[b][a] = table, table.T
 
-    def solve(self, around: Set[int], undecided: Iterable[int] = ()) -> Labels:
+    def solve(self, around: Set[int], undecided: Iterable[int] = ()) -> Labelling:
         """A label for each node. It is 0 but in patches that are cheaper, and reach `around`.
 
         The `undecided` nodes start from their best label beside their neighbours' 0.
@@ -59,7 +59,7 @@ class Graph:
         for node in undecided:
             labels[node] = _best(self.costs[node], self.edges[node], labels)
 
-        core = Graph()
+        core = CostGraph()
         core.costs = dict(self.costs)
         core.edges = {node: dict(edges) for node, edges in self.edges.items()}
         eliminated = core._eliminate()
@@ -91,7 +91,7 @@ class Graph:
                 self.add_edge(a, b, total.min(0))
         return eliminated
 
-    def _pass_messages(self, labels: Labels) -> None:
+    def _pass_messages(self, labels: Labelling) -> None:
         """Improves `labels`. `inbox[a][b]` is what each label of `a` costs on the side of `b`."""
         inbox = {a: dict.fromkeys(edges, 0 * self.costs[a]) for a, edges in self.edges.items()}
         nodes, idle = list(self.costs), 0
@@ -101,7 +101,7 @@ class Graph:
             for node in reversed(nodes):
                 self._send(node, [other for other in self.edges[node] if other < node], inbox)
 
-            proposed: Labels = {}
+            proposed: Labelling = {}
             for node in nodes:
                 edges = self.edges[node]
                 later = (message for other, message in inbox[node].items() if other > node)
@@ -124,7 +124,9 @@ class Graph:
         for other in ahead:
             inbox[other][node] = (self.edges[other][node] + (belief - received[other])).min(1)
 
-    def _adopt(self, proposed: Labels, labels: Labels, around: Set[int], margin: float) -> bool:
+    def _adopt(
+        self, proposed: Labelling, labels: Labelling, around: Set[int], margin: float
+    ) -> bool:
         """Puts such connected patches of `proposed` into `labels`. Says if there were any."""
         differing = {node for node, label in proposed.items() if label != labels[node]}
         improved = False
@@ -142,7 +144,7 @@ class Graph:
                 improved = True
         return improved
 
-    def _cost(self, patch: set[int], labels: Labels) -> tuple[float, float]:
+    def _cost(self, patch: set[int], labels: Labelling) -> tuple[float, float]:
         """The cost of the nodes in `patch`, and that of their edges."""
         nodes = edges = 0.0
         for node in sorted(patch):
@@ -153,7 +155,7 @@ class Graph:
         return nodes, edges
 
 
-def _best(costs: np.ndarray, edges: Mapping[int, np.ndarray], labels: Labels) -> int:
+def _best(costs: np.ndarray, edges: Mapping[int, np.ndarray], labels: Labelling) -> int:
     """The cheapest label of a node with `costs`, if those across its `edges` have `labels`."""
     for other, table in edges.items():
         costs = costs + table[:, labels[other]]

@@ -1,4 +1,9 @@
-"""Rewriting each op for one device's parts, and resharding its operands to the layouts it needs."""
+"""Rewrites each op for one device's parts, and reshards its operands to the layouts it needs.
+
+Take `x @ w`, with `x` [8, 64] split as P(None, "model") and `w` [64, 16] as P("model") over 4
+devices. It becomes a product of [8, 16] and [16, 16], whose result is a partial sum. That stays
+partial through linear ops, and gets its `psum` before the first reader that needs the total.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A user's own `shard_map`: an op with given layouts, whose body is already one device's."""
+"""Takes in a user's own `shard_map`, which has given layouts and a body for one device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -71,7 +71,7 @@ def _convert(body: Program, excluded: str | None, sizes: Sizes) -> Program:
             return _Sum(*same, axes=kept, equal_along=excluded if excluded in op.axes else None)
         if op.name == "all_gather_invariant":
             dim, tiled = op.params["all_gather_dimension"], op.params["tiled"]
-            return _Gather(*same, axes=op.axes, dim=dim, tiled=tiled)
+            return _AllGather(*same, axes=op.axes, dim=dim, tiled=tiled)
         return op
 
     def expand(builder: Builder, op: Op) -> list[Value] | None:
@@ -112,7 +112,9 @@ def _inline_nested(
             else:
                 shape = tuple(n * sizes[axis] if d == dim else n for d, n in enumerate(y.shape))
                 whole = replace(y, shape=shape)
-                [y] = builder.add(_Gather((y,), (whole,), tag, axes=(axis,), dim=dim, tiled=True))
+                [y] = builder.add(
+                    _AllGather((y,), (whole,), tag, axes=(axis,), dim=dim, tiled=True)
+                )
         wholes.append(y)
     return wholes
 
@@ -152,7 +154,7 @@ class _Sum(Collective):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Gather(Collective):
+class _AllGather(Collective):
     name: str = "all_gather"
     dim: int
     tiled: bool

@@ -1,4 +1,4 @@
-"""Where an optimizer works on a stack layer by layer, so that each rank can take its own layers.
+"""Gives each rank its own layers of a stack, in an optimizer that works layer by layer.
 
 Muon's products and Shampoo's factorizations need whole matrices. A stack that is cut evenly is
 stored with each rank's layers on that rank, which suits them. Any other stack is stored split along

@@ -1,4 +1,4 @@
-"""A first layout for every value, from the few that the user gave.
+"""Gives every value a first layout, from the few that the user gave.
 
 With `x` split as P("data") and `w` as P(None, "model"), `x @ w` gets P("data", "model"), and so
 does whatever is added to it. Axes spread along relations in this way, forwards and backwards, and a
@@ -90,11 +90,11 @@ def _batch_axes(requests: Requests, sizes: Sizes) -> set[str]:
 
 def _parts_wanted(spread: Spread, relations: Sequence[Relation]) -> Iterator[tuple[str, int]]:
     """The axes that a reshape of activations stops, with the size of the part that would pass."""
-    for relation in (relation for relation in relations if is_plain_reshape(relation.op)):
-        pair = [value for value, _ in (*relation.operands, *relation.results)]
-        for source, target in () if pair[0] in spread.weights else (pair, pair[::-1]):
-            dims = spread.dims.get(source, ())
-            yield from blocked(dims, source.shape, target.shape, spread.sizes)
+    for relation in relations:
+        if is_plain_reshape(relation.op) and (pair := relation.values)[0] not in spread.weights:
+            for source, target in pair, pair[::-1]:
+                dims = spread.dims.get(source, ())
+                yield from blocked(dims, source.shape, target.shape, spread.sizes)
 
 
 def find_pins(program: Program, sizes: Sizes, pipe_axis: str | None) -> Pins:

@@ -1,4 +1,8 @@
-"""A program as propagation sees it: relations between values whose dimensions are split alike."""
+"""Lists which dimensions of a program's values are split alike.
+
+For `y = x @ w` the relation is that of `einsum("ij,jk->ik")`: an axis on the rows of `x` belongs on
+the rows of `y` too. A scan's operand and its body's input are related in the same way.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Partitioning the reshapes that their sharding rule would gather for."""
+"""Partitions the reshapes that their sharding rule would gather for."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""A partitioned program in the making.
+"""Collects one device's ops for a program, and keeps track of each value's reshards.
 
 A *form* of a value is one device's part of it in some layout. A value has the form in which its op
 made it, and gains others as it is resharded, which later ops can use too.

@@ -1,4 +1,4 @@
-"""Spreading mesh axes from value to value, along relations."""
+"""Spreads mesh axes from value to value, along relations."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -27,7 +27,7 @@ class Spread:
         self.sizes, self.weights = sizes, weights
         self.touching: dict[Value, list[Relation]] = {}
         for relation in relations:
-            for value, _ in (*relation.operands, *relation.results):
+            for value in relation.values:
                 self.touching.setdefault(value, []).append(relation)
         self.dims: dict[Value, Dims] = {}
 
@@ -47,12 +47,10 @@ class Spread:
         broadcast to. A split bias is then gathered, and doesn't split the activations.
         """
         touching, given = self.touching, set(relations)
-        due = given & {
-            relation
-            for value, dims in self.dims.items()
-            if any(axis in axes for held in dims for axis in held)
-            for relation in touching.get(value, ())
-        }
+        due: set[Relation] = set()
+        for value, dims in self.dims.items():
+            if any(axis in axes for held in dims for axis in held):
+                due.update(given.intersection(touching.get(value, ())))
         while due:
             for relation in (*relations, *reversed(relations)):
                 if relation in due:
@@ -120,7 +118,7 @@ class Spread:
         They stay off the last dimension, which the next op mostly needs whole, as a head's width.
         """
         changed = []
-        pair = [value for value, _ in (*relation.operands, *relation.results)]
+        pair = relation.values
         for source, target in (pair, pair[::-1]) if is_plain_reshape(relation.op) else ():
             if sum(map(len, dims := self.dims.get(source, ()))) < 2:
                 continue

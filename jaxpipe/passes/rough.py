@@ -40,11 +40,7 @@ class Rough:
 
     def padded(self) -> "Rough":
         """The view as the pad pass will leave the loop, for a pass that comes before that one."""
-        compilation, count = self.compilation, len(self.loop.body.outputs)
-        sums = {"outputs": self.loop.outputs[:count], "reductions": self.loop.reductions[:count]}
-        loop = self.loop.specialized(Loop, **sums)
-        ops = *ancestors(compilation.program.ops, loop.inputs), loop
-        program = Program(compilation.program.inputs, ops, loop.outputs)
+        compilation, program = self.compilation, replace(self._program, outputs=self.loop.outputs)
         if not (padder := padder_for(compilation, program, batch_inputs(compilation))):
             return self
         program = padder.rewritten(program)

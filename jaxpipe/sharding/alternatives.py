@@ -1,4 +1,4 @@
-"""The other places that one mesh axis could have in a layout, or in an op's split.
+"""Lists the other places that one mesh axis could have in a layout, or in an op's split.
 
 Along "model", an array that is split as P("data", "model") could also be P("data"), a partial sum,
 P(("data", "model")) or P(("model", "data")).

@@ -1,4 +1,4 @@
-"""Asking the `partition` callback of a `custom_partitioning` function for one device's part."""
+"""Asks the `partition` callback of a `custom_partitioning` function for one device's part."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

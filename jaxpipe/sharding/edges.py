@@ -128,7 +128,7 @@ def add_exchange(builder: Builder, op: Splice, axes: Axes, sizes: Sizes, guarded
         offsets = {target: run.place - run.start + starts[target] for target, run in runs.items()}
         covered = [runs.get(target, Run(array, 0, 0, 0)) for target in range(count)]
         ends = tuple(run.place + run.length for run in covered)
-        places.append(_Place(_for_all(offsets, count), tuple(run.place for run in covered), ends))
+        places.append(_Source(_for_all(offsets, count), tuple(run.place for run in covered), ends))
     fields: Any = {"axes": axes, "dim": op.dim, "places": tuple(places), "is_term": op.short[-1]}
     builder.add(_Assemble((fill, *messages), op.outputs, op.tag, **fields))
 
@@ -182,7 +182,7 @@ class _Edge(Collective):
         return [lax.dynamic_slice_in_dim(args[0], start, width, self.dim)]
 
 
-class _Place(NamedTuple):
+class _Source(NamedTuple):
     """For each device, where an array begins in the result, and the range that it supplies."""
 
     offsets: tuple[int, ...]
@@ -200,7 +200,7 @@ class _Assemble(Collective):
 
     name: str = "splice"
     dim: int
-    places: tuple[_Place, ...]
+    places: tuple[_Source, ...]
     is_term: bool
 
     def run(self, *args: Any) -> Sequence[Any]:

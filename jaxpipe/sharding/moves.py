@@ -1,4 +1,4 @@
-"""Running the moves of a reshard on one device's part of an array, inside `shard_map`."""
+"""Runs the moves of a reshard on one device's part of an array, inside `shard_map`."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Following mesh axes through a reshape that divides a dimension's axes among several.
+"""Follows mesh axes through a reshape that divides a dimension's axes among several.
 
 A rule pairs one dimension with one, which serves if all of its axes go to the same place. But 8
 heads over the axes (a, b) can also become 2 groups over a, of 4 heads over b, with nothing sent.

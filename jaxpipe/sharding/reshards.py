@@ -1,4 +1,9 @@
-"""Planning a reshard: the cheapest sequence of moves from one layout to another."""
+"""Plans a reshard: the cheapest sequence of moves from one layout to another.
+
+Take a sum that is partial over "data" and replicated over "model", and is wanted as P("model").
+A `psum` and then a slice would do, but slicing first makes the `psum` smaller. With more axes the
+orders are many, so an A* search over layouts finds the one that sends least.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +71,7 @@ def _search(
     return _Search(shape, source, target, dict(mesh)).cheapest()
 
 
-class _State(NamedTuple):
+class _Waypoint(NamedTuple):
     """A layout on the way from the source to the target.
 
     Attributes:
@@ -80,7 +85,7 @@ class _State(NamedTuple):
     unmasked: Axes
 
 
-_Step = tuple[str, Axes, _State]
+_Hop = tuple[str, Axes, _Waypoint]
 
 
 class _Search:
@@ -97,14 +102,14 @@ class _Search:
         alike = source.combine == target.combine
         kept = [axis for axis in source.partial if alike and axis in target.partial]
         unreduced, unmasked = without(source.partial, kept), without(target.partial, kept)
-        self.start = _State(source.dims, unreduced, unmasked)
+        self.start = _Waypoint(source.dims, unreduced, unmasked)
         self.to_shard = target.sharded
         self.to_replicate = without(tuple(sizes), target.sharded + target.partial)
         self.least = self.devices * ways(kept, sizes)  # A part that every other axis splits.
 
     def cheapest(self) -> tuple[Move, ...]:
         """The best path. A cost is (elements sent, collectives, largest part held)."""
-        goal, order = _State(self.target.dims, (), ()), itertools.count()
+        goal, order = _Waypoint(self.target.dims, (), ()), itertools.count()
         queue: list[Any] = [((), 0, (0, 0, 0), self.start, ())]
         best = {self.start: (0, 0, 0)}
         while True:
@@ -128,7 +133,7 @@ class _Search:
                     )
                     heapq.heappush(queue, (priority, next(order), new_cost, after, (*path, step)))
 
-    def steps(self, state: _State) -> Iterator[_Step]:
+    def steps(self, state: _Waypoint) -> Iterator[_Hop]:
         """The moves that can come next.
 
         An axis is *idle* if the value is replicated over it, but the target is not. Slicing along
@@ -156,7 +161,7 @@ class _Search:
             for axes in _subsets(unmasked):
                 rest = tuple(without(held, axes) for held in dims)
                 if all(held[: len(left)] == left for held, left in zip(dims, rest, strict=True)):
-                    yield "mask", axes, _State(rest, unreduced, without(unmasked, axes))
+                    yield "mask", axes, _Waypoint(rest, unreduced, without(unmasked, axes))
         for axis in idle:
             for after in self.park(dims, (axis,), range(len(dims))):
                 yield "slice", (axis,), state._replace(dims=after)
@@ -208,7 +213,7 @@ class _Search:
                     found.append(tuple(after))
         return found
 
-    def lower_bound(self, state: _State) -> int:
+    def lower_bound(self, state: _Waypoint) -> int:
         """What is still to be sent, if each collective could run on the smallest part."""
         misplaced = [
             axis
@@ -221,11 +226,11 @@ class _Search:
         moving = self.ways(tuple([axis for axis in misplaced if axis in self.to_shard]))
         return self.least * (gather + reduce) + _sent("all_to_all", self.least, moving)
 
-    def size(self, state: _State) -> int:
+    def size(self, state: _Waypoint) -> int:
         """The size of one device's part in `state`."""
         return self.devices**2 // self.ways(sum(state.dims, ()))
 
-    def moves(self, path: Sequence[_Step]) -> Iterator[Move]:
+    def moves(self, path: Sequence[_Hop]) -> Iterator[Move]:
         layout, before = self.source, self.start
         for kind, axes, state in path:
             pending = state.unreduced + without(self.target.partial, state.unmasked)

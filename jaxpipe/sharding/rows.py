@@ -1,4 +1,4 @@
-"""Cutting a split batch into micro-batches that are each split, and joining their results again.
+"""Cuts a split batch into micro-batches that are each split, and joins their results again.
 
 With n devices and m micro-batches, the batch is n × m *units*: a device's rows of one micro-batch.
 Unit k starts on device k // m, and is needed on device k % n. If n divides m, that is a plain

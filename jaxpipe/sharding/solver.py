@@ -1,4 +1,9 @@
-"""Choosing how one op is split, from its rule and the layouts of its operands and results."""
+"""Chooses how one op is split, from its rule and the layouts of its operands and results.
+
+In `x + bias`, `x` may be split by rows and the bias by features, over the same axis. Each array
+offers its split to the op. Rows would gather the bias, and features would exchange all of `x`, so
+rows win. Only this op is looked at: `partitioner/choose.py` settles what concerns several.
+"""
 
 import itertools
 import math
@@ -120,23 +125,22 @@ def _offers(
     excluded: str | None,
 ) -> list[_Offer]:
     """The axes that `arrays` have on each factor, and each shorter run of them."""
-    return [
-        (factor, axes[:count])
-        for array, factors in zip(arrays, labels, strict=True)
-        for factor, axes in zip(factors, array.layouts[0].dims, strict=True)
-        for count in range(1, len(axes) + 1)
-        if factor is not None
-        and excluded not in axes[:count]
-        and lengths[factor] % ways(axes[:count], sizes) == 0
-    ]
+    offers = []
+    for array, factors in zip(arrays, labels, strict=True):
+        for factor, axes in zip(factors, array.layouts[0].dims, strict=True):
+            for count in range(1, len(axes) + 1) if factor is not None else ():
+                first = axes[:count]
+                if excluded not in first and lengths[factor] % ways(first, sizes) == 0:
+                    offers.append((factor, first))
+    return offers
 
 
 def _agreed(held: Sequence[_Offer], inferred: Sequence[_Offer]) -> Split:
     """The splits that an operand shares with a result's goal or with another operand."""
     found: dict[Factor, Axes] = {}
     for factor, axes in held:
-        rivals = [other for other, theirs in held if other != factor and set(theirs) & set(axes)]
-        agreed = (factor, axes) in inferred or (held.count((factor, axes)) > 1 and not rivals)
+        has_rival = any(other != factor and set(theirs) & set(axes) for other, theirs in held)
+        agreed = (factor, axes) in inferred or (held.count((factor, axes)) > 1 and not has_rival)
         taken = {axis for other, theirs in found.items() if other != factor for axis in theirs}
         if agreed and taken.isdisjoint(axes):
             found[factor] = axes

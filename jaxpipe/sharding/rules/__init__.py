@@ -22,13 +22,13 @@ from jaxpipe.sharding.rules import (
     reductions,
     shapes,
 )
-from jaxpipe.sharding.rules.common import Table
+from jaxpipe.sharding.rules.common import RuleTable
 from jaxpipe.target.work import WORK, stated_by_user
 from jaxpipe.trees import accepts
 
 __all__ = ["RULES", "register_rule", "rule_for"]
 
-RULES: Table = {
+RULES: RuleTable = {
     **edges.RULES,
     **elementwise.RULES,
     **indexing.RULES,

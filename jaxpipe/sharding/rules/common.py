@@ -10,8 +10,8 @@ from jaxpipe.ir.program import Op, Value
 from jaxpipe.sharding.rule import Factors, Rule, Shard
 
 Groups = tuple[tuple[int, ...], ...]
-Local = Callable[..., Sequence[Any]]
-Table = dict[str, Callable[[Op], Rule | None]]
+LocalFunction = Callable[..., Sequence[Any]]
+RuleTable = dict[str, Callable[[Op], Rule | None]]
 """For each primitive's name, a function from an op to its rule."""
 
 
@@ -20,7 +20,9 @@ def labels(value: Value, whole: Container[int] = ()) -> Factors:
     return tuple([None if d in whole else d for d in range(value.ndim)])
 
 
-def aligned(op: Op, factors: Factors, linear: Groups = (), local: Local | None = None) -> Rule:
+def aligned(
+    op: Op, factors: Factors, linear: Groups = (), local: LocalFunction | None = None
+) -> Rule:
     """The rule of an op whose arrays all have these labels, unless they are scalars."""
     operands = tuple([factors if value.shape else () for value in op.inputs])
     return Rule(operands, (factors,) * len(op.outputs), linear=linear, local=local)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.edges import Blockwise, Splice
 from jaxpipe.sharding.rule import Factor, Rule
-from jaxpipe.sharding.rules.common import Table, labels, linear_in
+from jaxpipe.sharding.rules.common import RuleTable, labels, linear_in
 
 
 def _splice(op: Op) -> Rule:
@@ -42,4 +42,4 @@ def in_blocks(op: Op, plain: Rule | None) -> Rule | None:
     return _InBlocks(tuple(operands), (result,), "sum", plain.linear, plain.local, plain=plain)
 
 
-RULES: Table = {"splice": _splice}
+RULES: RuleTable = {"splice": _splice}

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from jaxpipe.ir.program import Op
 from jaxpipe.ir.traits import Trait, names_with
 from jaxpipe.sharding.rule import Rule
-from jaxpipe.sharding.rules.common import Groups, Table, batched, linear_in
+from jaxpipe.sharding.rules.common import Groups, RuleTable, batched, linear_in
 
 _LINEAR: dict[str, Groups] = {
     **dict.fromkeys(("conj", "convert_element_type", "imag", "neg", "real"), ((0,),)),
@@ -47,7 +47,7 @@ def reinterpret(op: Op) -> Rule:
     return batched(op, min(op.inputs[0].ndim, op.outputs[0].ndim))
 
 
-RULES: Table = {
+RULES: RuleTable = {
     **dict.fromkeys(names_with(Trait.ELEMENTWISE), elementwise),
     **{name: partial(elementwise, groups=groups) for name, groups in _LINEAR.items()},
     "bitcast_convert_type": reinterpret,

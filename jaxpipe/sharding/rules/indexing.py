@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.sharding.rule import Factor, Factors, Rule, Shard
-from jaxpipe.sharding.rules.common import Table, labels, linear_in
+from jaxpipe.sharding.rules.common import RuleTable, labels, linear_in
 
 Mode = lax.GatherScatterMode
 
@@ -144,7 +144,7 @@ _SCATTERS = {
     "scatter-sub": "sum",
 }
 
-RULES: Table = {
+RULES: RuleTable = {
     "gather": _gather,
     **{name: partial(_scatter, combine=combine) for name, combine in _SCATTERS.items()},
 }

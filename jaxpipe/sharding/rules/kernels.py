@@ -3,7 +3,7 @@
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.ir.traits import CUDNN_ATTENTION, CUDNN_HEADS_FIRST
 from jaxpipe.sharding.rule import Factors, Rule
-from jaxpipe.sharding.rules.common import Table
+from jaxpipe.sharding.rules.common import RuleTable
 
 
 def _attention(op: Op) -> Rule | None:
@@ -69,7 +69,7 @@ def _scaled_matmul(op: Op) -> Rule:
     return Rule((lhs, rhs, lhs, rhs), (("batch", "row", "column"),))
 
 
-RULES: Table = {
+RULES: RuleTable = {
     **{name: _fp8_attention if "fp8" in name else _attention for name in CUDNN_ATTENTION.split()},
     **dict.fromkeys(("scaled_matmul", "scaled_matmul_wrapper"), _scaled_matmul),
 }

@@ -5,7 +5,7 @@ from functools import partial
 
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.rule import Rule
-from jaxpipe.sharding.rules.common import Groups, Table, batched, labels, linear_in
+from jaxpipe.sharding.rules.common import Groups, RuleTable, batched, labels, linear_in
 
 
 def _stacked(op: Op, ndim: int = 2, groups: Groups = ()) -> Rule:
@@ -24,7 +24,7 @@ def _fft(op: Op) -> Rule:
     return _stacked(op, len(op.params["fft_lengths"]), ((0,),))
 
 
-RULES: Table = {
+RULES: RuleTable = {
     **dict.fromkeys(("cholesky", "eig", "eigh", "lu", "qr", "svd"), _stacked),
     "lu_pivots_to_permutation": partial(_stacked, ndim=1),
     "triangular_solve": _triangular_solve,

@@ -14,9 +14,9 @@ from jaxpipe.ir.dtypes import stored_dtype
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.sharding.rule import Factor, Rule
-from jaxpipe.sharding.rules.common import Table
+from jaxpipe.sharding.rules.common import RuleTable
 
-_Dimension = tuple[Factor, ...]
+_Compound = tuple[Factor, ...]
 """The factors of one dimension, the most significant first."""
 
 
@@ -59,7 +59,7 @@ def _translated(op: Partitioned) -> Rule:
     return rule()
 
 
-def _dimensions(mapping: Sequence[Any], value: Value) -> Iterator[_Dimension]:
+def _dimensions(mapping: Sequence[Any], value: Value) -> Iterator[_Compound]:
     for entry in mapping:
         if not isinstance(entry, str):
             yield tuple(entry)
@@ -89,4 +89,4 @@ def _mlir_type(value: Value) -> Any:
     return ir.RankedTensorType.get(value.shape, mlir.dtype_to_ir_type(dtype))
 
 
-RULES: Table = {"custom_partitioning": _partitioned}
+RULES: RuleTable = {"custom_partitioning": _partitioned}

@@ -8,7 +8,7 @@ from typing import Any
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding import ragged
 from jaxpipe.sharding.rule import Factor, Factors, Rule, Shard
-from jaxpipe.sharding.rules.common import Table, linear_in
+from jaxpipe.sharding.rules.common import RuleTable, linear_in
 
 
 def _dot_general(op: Op) -> Rule:
@@ -93,7 +93,7 @@ def _local_grouped_conv(shard: Shard, image: Any, kernel: Any) -> Sequence[Any]:
     return shard.bind(image, kernel, **{name: params[name] // shard.count("group")})
 
 
-RULES: Table = {
+RULES: RuleTable = {
     "conv_general_dilated": _conv,
     "dot_general": _dot_general,
     "ragged_dot_general": _ragged_dot_general,

@@ -12,7 +12,7 @@ from jax.extend.random import threefry2x32_p
 
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.rule import Rule, Shard
-from jaxpipe.sharding.rules.common import Table, batched, labels
+from jaxpipe.sharding.rules.common import RuleTable, batched, labels
 from jaxpipe.sharding.rules.elementwise import elementwise, reinterpret
 
 
@@ -85,7 +85,7 @@ def _high_word(x: Any, y: Any) -> Any:
     return x_high * y_high + (first >> 16) + (second >> 16)
 
 
-RULES: Table = {
+RULES: RuleTable = {
     "random_bits": _draw,
     "random_split": _draw,
     "random_fold_in": _fold_in,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxpipe.ir.program import Op
 from jaxpipe.sharding.rule import Rule
-from jaxpipe.sharding.rules.common import Groups, Table, aligned, labels, linear_in
+from jaxpipe.sharding.rules.common import Groups, RuleTable, aligned, labels, linear_in
 
 
 def _reduction(op: Op, axes: Sequence[int], combine: str | None, linear: Groups = ()) -> Rule:
@@ -51,7 +51,7 @@ def _windowed(op: Op, groups: Groups = ()) -> Rule:
     return aligned(op, labels(x, whole), linear_in(op, *groups))
 
 
-RULES: Table = {
+RULES: RuleTable = {
     "reduce_sum": _sum,
     "reduce_max": partial(_extreme, combine="max"),
     "reduce_min": partial(_extreme, combine="min"),

@@ -7,10 +7,19 @@ from jax import lax
 
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.sharding.rule import Factors, Rule, Shard
-from jaxpipe.sharding.rules.common import Local, Table, aligned, labels, linear_in, with_local_shape
+from jaxpipe.sharding.rules.common import (
+    LocalFunction,
+    RuleTable,
+    aligned,
+    labels,
+    linear_in,
+    with_local_shape,
+)
 
 
-def _rearranging(op: Op, operand: Factors, result: Factors, local: Local | None = None) -> Rule:
+def _rearranging(
+    op: Op, operand: Factors, result: Factors, local: LocalFunction | None = None
+) -> Rule:
     """The rule of an op that only moves the elements of like operands to like results."""
     operands, results = (operand,) * len(op.inputs), (result,) * len(op.outputs)
     return Rule(operands, results, linear=linear_in(op, range(len(op.inputs))), local=local)
@@ -132,7 +141,7 @@ def _local_iota(shard: Shard) -> Sequence[Any]:
     return [positions.astype(shard.op.outputs[0].dtype)]
 
 
-RULES: Table = {
+RULES: RuleTable = {
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,
