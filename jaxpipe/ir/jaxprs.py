@@ -21,7 +21,6 @@ from jaxpipe.ir.loop import TracedLoop
 from jaxpipe.ir.memories import HOST_KIND, change_memory, is_host_type
 from jaxpipe.ir.ops import (
     Barrier,
-    Call,
     Collective,
     Cond,
     Constant,
@@ -34,6 +33,7 @@ from jaxpipe.ir.ops import (
     ShardMap,
     SplitStack,
     While,
+    XlaCall,
 )
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Checkpoint, Op, Program, Tag, Value
@@ -233,7 +233,7 @@ class _Importer:
             custom = op.specialized(CustomDerivative, restores_shardings=not self.keep_layouts)
             return custom.with_bodies(self.program(params["call_jaxpr"]))
         if name in _ATTRIBUTED_CALLS and not self.keep_layouts:
-            return op.specialized(Call).with_bodies(self.program(params["jaxpr"]))
+            return op.specialized(XlaCall).with_bodies(self.program(params["jaxpr"]))
         if name == "custom_partitioning" and not self.keep_layouts:
             body = replace(self, final=True).program(params["call"])
             return Partitioned.of(op, body, self.platform)

@@ -241,7 +241,7 @@ def _names_axes(sharding: jax.NamedSharding) -> bool:
     return bool(spec.unreduced or spec.reduced or any(spec))
 
 
-class Call(Op):
+class XlaCall(Op):
     """A call whose boundary means something to XLA: `compute_on`, or `xla_metadata_call`.
 
     Its body stands for the primitive's parameter `jaxpr`.

@@ -20,8 +20,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpipe.ir.layout import Layout, Sizes, ways
-from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.partitioner.conflicts import Conflicts, Freedom
 from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
@@ -51,17 +51,17 @@ def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) 
     forecast = Forecast(program, seeds, requests, timer.links.sizes)
     conflicts, seconds = Conflicts(forecast, requests), _Seconds(timer, seeds.sizes)
     changed: set[Site] = set()
-    takes_room = False
+    has_hoisted = False
     for axis in seeds.sizes:
         if axis != requests.pipe_axis and (freedom := conflicts.freedom(axis)):
             split = [value for value in freedom.stored if axis in forecast.held[value].sharded]
             changed.update(_Problem(forecast, axis, freedom, seconds).solve())
-            takes_room |= any(axis not in forecast.held[value].sharded for value in split)
+            has_hoisted |= any(axis not in forecast.held[value].sharded for value in split)
 
     chosen = {value for site in changed for value in site.values} - conflicts.fixed
     dims = {**seeds.dims, **{value: forecast.held[value].dims for value in chosen}}
     dims = {value: axes for value, axes in dims.items() if any(axes)}
-    found = replace(seeds, dims=dims, chosen=chosen, takes_room=takes_room)
+    found = replace(seeds, dims=dims, chosen=chosen, has_hoisted=has_hoisted)
     splits = {}
     for site in changed:
         if site.op and site.computes and forecast.over_ranks.isdisjoint(site.values):

@@ -12,10 +12,10 @@ from dataclasses import replace
 from jaxpipe.ir.layout import Sizes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import JoinStack, SplitStack
-from jaxpipe.ir.parts import refined
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.sub_axes import refined
 from jaxpipe.ir.weights import is_weight
-from jaxpipe.partitioner.hoisting import Room, hoistable
+from jaxpipe.partitioner.hoisting import Hoisting, hoistable
 from jaxpipe.partitioner.inferred import Inferred, Requests, all_values
 from jaxpipe.partitioner.own_layers import outside_loops, split_by_layers
 from jaxpipe.partitioner.propagate import find_pins, find_weights, spread_given
@@ -48,20 +48,21 @@ def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes
     model = _read_by_model(relations, weights, activations) if fsdp or zero else set()
     state = set(requests.successors.values())
     resting = [relation for relation in relations if relation.outer and relation.is_cheap]
-    fsdp_axes, takes_room = {*chosen.batch_axes, *fsdp}, chosen.takes_room
+    fsdp_axes, has_hoisted = {*chosen.batch_axes, *fsdp}, chosen.has_hoisted
     if fsdp:
         for value in program.inputs:
             if (value in model or value in state) and is_weight(value):
                 spread.add(value, fsdp, _longest_first(value))
         closed = closing([*program.inputs, *(activations - weights)])
-        if requests.room is Room.ALL:  # Weights are gathered before any loop or scan reads them.
+        if requests.hoisting is Hoisting.ALL:
+            # Weights are gathered before any loop or scan reads them.
             spread.run(resting, fsdp, closed)
-            fsdp_axes, takes_room = fsdp_axes.difference(fsdp), True
+            fsdp_axes, has_hoisted = fsdp_axes.difference(fsdp), True
         else:
-            gathered = hoistable(program, requests.room, for_fsdp=True)
+            gathered = hoistable(program, requests.hoisting, for_fsdp=True)
             cheap = [relation for relation in relations if relation.is_cheap]
             spread.run(cheap, fsdp, closed | closing(gathered))
-            takes_room |= any(value.ndim for value in gathered & weights)
+            has_hoisted |= any(value.ndim for value in gathered & weights)
     if zero:
         for value in state - model:
             spread.add(value, zero, _longest_first(value))
@@ -73,7 +74,7 @@ def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes
         weights=weights,
         fsdp_axes=fsdp_axes,
         at_rest=zero,
-        takes_room=takes_room,
+        has_hoisted=has_hoisted,
     )
 
 

@@ -6,7 +6,7 @@ stays within what the user's specs imply:
 
 - An axis splits the same products as it did after propagation, if perhaps along other dimensions.
 - What is stored stays split by its axes: results, stacks, stashes and the weights that a loop
-  reads. Only a weight that had to be gathered anyway may be gathered early, if there is `Room`.
+  reads. Only a weight that had to be gathered anyway may be gathered early, as `Hoisting` allows.
 - A product that gathers a weight along the batch's axes is no conflict. Specs ask for FSDP so. Nor
   is the gather of a bias, since nothing smaller could move.
 - With a micro-batch loop, specs name a kind of parallelism, and FSDP's products stay as they are.
@@ -23,7 +23,7 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, Iteration, Scan
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.partitioner.forecast import Forecast, Site
-from jaxpipe.partitioner.hoisting import Room, hoistable
+from jaxpipe.partitioner.hoisting import Hoisting, hoistable
 from jaxpipe.partitioner.inferred import Requests
 from jaxpipe.partitioner.scope import job_of
 
@@ -81,7 +81,7 @@ class Conflicts:
         early = set(invariants)
         if is_batch_axis:  # A product may gather its operands to spare a gradient's reduce-scatter.
             early.update(site.results[0] for site, _ in gathers if site.is_product)
-        allowed = hoistable(forecast.program, self._requests.room, is_batch_axis)
+        allowed = hoistable(forecast.program, self._requests.hoisting, is_batch_axis)
         free = forecast.held if conflicts else self._loop_invariants
         starts, pinned = set(forecast.sites), set[Site]()
         if forecast.loop_bodies or not conflicts:
@@ -139,7 +139,7 @@ class Conflicts:
 
     @cached_property
     def _loop_invariants(self) -> set[Value]:
-        return hoistable(self._forecast.program, Room.ALL, for_fsdp=False)
+        return hoistable(self._forecast.program, Hoisting.ALL, for_fsdp=False)
 
     def _connected(self, roots: Collection[Value], among: Set[Value]) -> set[Value]:
         """Those values `among` which a chain of sites joins to one of `roots`."""

@@ -12,7 +12,7 @@ from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Axes, Layout, ways
 from jaxpipe.ir.ops import ShardMap
 from jaxpipe.ir.partitioned import Partitioned
-from jaxpipe.ir.parts import coarsened_layout
+from jaxpipe.ir.sub_axes import coarsened_layout
 from jaxpipe.partitioner.scope import Scope
 from jaxpipe.sharding.callbacks import CallbackFailed, ask
 from jaxpipe.sharding.rule import Factor, operand_layout

@@ -13,11 +13,11 @@ from jaxpipe.ir.analysis import only_sums
 from jaxpipe.ir.control import carried
 from jaxpipe.ir.layout import Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop, Result
-from jaxpipe.ir.ops import Call, Cond, Iteration, JoinStack, Scan, ShardMap, SplitStack, While
+from jaxpipe.ir.ops import Cond, Iteration, JoinStack, Scan, ShardMap, SplitStack, While, XlaCall
 from jaxpipe.ir.partitioned import Partitioned
-from jaxpipe.ir.parts import refined_layout
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.reductions import Reduction
+from jaxpipe.ir.sub_axes import refined_layout
 from jaxpipe.partitioner.experts import expert_layouts
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.linearity import exact_groups, gradient_terms
@@ -149,7 +149,7 @@ class Forecast:
     def _count_runs(self, program: Program, runs: int) -> None:
         self.programs[program] += runs
         for op in program.ops:
-            if isinstance(op, Loop | Iteration | Cond | Call):
+            if isinstance(op, Loop | Iteration | Cond | XlaCall):
                 trips = _WHILE_TRIPS if isinstance(op, While) else op.trips
                 for body in op.bodies:
                     self._count_runs(body, runs * trips)

@@ -9,8 +9,8 @@ Language Model Training on GPU Clusters Using Megatron-LM", SC 2021.
 from dataclasses import replace
 
 from jaxpipe.ir.layout import Layout, Sizes, ways
-from jaxpipe.ir.parts import whole_axis
 from jaxpipe.ir.program import Value
+from jaxpipe.ir.sub_axes import whole_axis
 from jaxpipe.target.links import Links
 
 _WORTH_GATHERING = 2

@@ -17,7 +17,7 @@ from jaxpipe.ir.program import Program, Value
 from jaxpipe.ir.traits import Trait
 
 
-class Room(enum.IntEnum):
+class Hoisting(enum.IntEnum):
     """Which gathers, and the reduce-scatters that mirror them, may move out of a loop.
 
     Each level takes more memory than those before it, and allows what they allow.
@@ -32,13 +32,13 @@ class Room(enum.IntEnum):
     """FSDP's, out of the micro-batch loop."""
 
 
-def hoistable(program: Program, room: Room, for_fsdp: bool) -> set[Value]:
-    """The values in loops that `room` lets a device hold whole, along FSDP's axes or others."""
+def hoistable(program: Program, hoisting: Hoisting, for_fsdp: bool) -> set[Value]:
+    """The values in loops that `hoisting` lets a device hold whole, along FSDP's axes or others."""
     found: set[Value] = set()
     for op in program.walk():
         if isinstance(op, Loop | Iteration):
-            needed = Room.ALL if isinstance(op, Loop) else Room.SCANS
-            if room >= (needed if for_fsdp else Room.NOT_FSDP):
+            needed = Hoisting.ALL if isinstance(op, Loop) else Hoisting.SCANS
+            if hoisting >= (needed if for_fsdp else Hoisting.NOT_FSDP):
                 found.update(_constants(op), _sums(op))
     return found
 

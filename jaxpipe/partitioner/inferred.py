@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.partitioner.hoisting import Room
+from jaxpipe.partitioner.hoisting import Hoisting
 from jaxpipe.sharding.rule import Split
 
 
@@ -20,7 +20,7 @@ class Requests:
       split_at_rest: The inputs to split over the pipe axis.
       zero_axes: The axes over which to split optimizer state.
       fsdp_axes: The axes over which to split the model's weights.
-      room: Which gathers may move out of loops.
+      hoisting: Which gathers may move out of loops.
     """
 
     given: Mapping[Value, Layout]
@@ -30,7 +30,7 @@ class Requests:
     split_at_rest: Sequence[Value] = ()
     zero_axes: Axes = ()
     fsdp_axes: Axes = ()
-    room: Room = Room.NONE
+    hoisting: Hoisting = Hoisting.NONE
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Inferred:
     """The layouts that partitioning aims for.
 
     Attributes:
-      sizes: The mesh's axes, with parts in place of those that some dimension is too short for.
+      sizes: The mesh's axes, with sub-axes in place of those that some dimension is too short for.
       dims: The axes on each dimension, for the values that are sharded.
       known: All values that the table is about, replicated ones too.
       weights: The inputs other than the batch, and what cheap ops make of them alone.
@@ -49,7 +49,7 @@ class Inferred:
       chosen: The values around a conflict. Each is brought to its layout as soon as it is made, or
         as it enters a body. Any other value stays as its op leaves it, until a reader objects.
       splits: For the ops around a conflict, by their first result: a `signature`, and the split.
-      takes_room: Whether some gather has moved out of a loop.
+      has_hoisted: Whether some gather has moved out of a loop.
     """
 
     sizes: Sizes
@@ -62,7 +62,7 @@ class Inferred:
     at_rest: Collection[str] = ()
     chosen: Set[Value] = frozenset()
     splits: Mapping[Value, tuple[Hashable, Split]] = field(default_factory=dict)
-    takes_room: bool = False
+    has_hoisted: bool = False
 
     def layout(self, value: Value) -> Layout:
         dims = self.dims.get(value)

@@ -17,7 +17,7 @@ from functools import partial
 from jaxpipe.ir.analysis import literal
 from jaxpipe.ir.control import carries_of, fixed_point
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Scan
+from jaxpipe.ir.ops import Alias, Barrier, Cond, Constraint, Scan, XlaCall
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import select
 from jaxpipe.partitioner.multipliers import Multipliers
@@ -80,7 +80,7 @@ def _terms(program: Program, gradients: Iterable[Value]) -> set[Value]:
     for op in reversed(program.ops):
         found -= spoiled.intersection(op.outputs)
         linear: Collection[int] = ()
-        if isinstance(op, Scan | Cond | Call):
+        if isinstance(op, Scan | Cond | XlaCall):
             are_terms = [value not in spoiled for value in op.outputs]
             key = _terms_inside, op.bodies, *op.attributes().values(), *are_terms
             inner = op.body.once(key, partial(_terms_inside, op, are_terms))
@@ -100,7 +100,7 @@ def _terms(program: Program, gradients: Iterable[Value]) -> set[Value]:
     return found - spoiled
 
 
-def _terms_inside(op: Scan | Cond | Call, are_terms: Sequence[bool]) -> set[Value]:
+def _terms_inside(op: Scan | Cond | XlaCall, are_terms: Sequence[bool]) -> set[Value]:
     """The terms in the bodies of `op`, given which of its results are terms."""
     count = op.carries if isinstance(op, Scan) else 0
 

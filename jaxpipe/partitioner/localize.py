@@ -15,7 +15,6 @@ from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.loop import Loop, Pipeline, Result
 from jaxpipe.ir.ops import (
     Barrier,
-    Call,
     Cond,
     Constraint,
     JoinStack,
@@ -24,12 +23,13 @@ from jaxpipe.ir.ops import (
     ShardMap,
     SplitStack,
     While,
+    XlaCall,
 )
 from jaxpipe.ir.partitioned import Partitioned
-from jaxpipe.ir.parts import are_whole, coarsened_layout, refined_layout, whole_axes
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.sub_axes import are_whole, coarsened_layout, refined_layout, whole_axes
 from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.custom import as_shard_map
 from jaxpipe.partitioner.experts import Experts
@@ -37,7 +37,7 @@ from jaxpipe.partitioner.linearity import exact_groups
 from jaxpipe.partitioner.manual import ManualCall, manual_layouts
 from jaxpipe.partitioner.reshaping import partition_reshape
 from jaxpipe.partitioner.scope import Context, Scope
-from jaxpipe.sharding.edges import Splice, add_exchange
+from jaxpipe.sharding.halos import Splice, add_exchange
 from jaxpipe.sharding.ops import ByRank, Guarded, Local, ToRanks
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.sharding.solver import Array, solve
@@ -321,7 +321,7 @@ def _sliced(layout: Layout) -> Layout:
     return replace(layout, dims=layout.dims[1:])
 
 
-def _branches(scope: Scope, op: Cond | Call | Partitioned) -> None:
+def _branches(scope: Scope, op: Cond | XlaCall | Partitioned) -> None:
     """A call is a `cond` with one branch and no index."""
     operands = _confined(scope, op, (scope.settled(value, op.tag) for value in op.inputs))
     passed = operands[1:] if isinstance(op, Cond) else operands
@@ -419,7 +419,7 @@ def _loop(scope: Scope, op: Loop) -> None:
 
 _BY_CLASS: dict[type[Op], Callable[[Scope, Any], None]] = {
     Barrier: _barrier,
-    Call: _branches,
+    XlaCall: _branches,
     Cond: _branches,
     Constraint: _constraint,
     JoinStack: _join_stack,

@@ -13,8 +13,8 @@ from jaxpipe.frontend.specs import constrained_dims
 from jaxpipe.ir.layout import Dims, Sizes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, ShardMap
-from jaxpipe.ir.parts import refined, refined_dims, with_parts
 from jaxpipe.ir.program import Program, Value
+from jaxpipe.ir.sub_axes import refined, refined_dims, with_sub_axes
 from jaxpipe.partitioner.inferred import Inferred, Requests, all_values
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.relations import Relation, step_relations
@@ -41,7 +41,7 @@ def propagate(program: Program, requests: Requests, mesh: Sizes) -> Inferred:
         wanted = (x for x in _parts_wanted(spread, relations) if x[0] != requests.pipe_axis)
         if (part := next(wanted, None)) is None:
             break
-        sizes = with_parts(sizes, *part)
+        sizes = with_sub_axes(sizes, *part)
     batch_axes = _batch_axes(requests, sizes)
     known = all_values(program)
     return Inferred(sizes, spread.sharded(), known, weights, activations, batch_axes, batch_axes)

@@ -11,7 +11,16 @@ from functools import partial
 from jaxpipe.ir.control import links
 from jaxpipe.ir.layout import Axes, Dims
 from jaxpipe.ir.loop import Loop, Result
-from jaxpipe.ir.ops import Barrier, Call, Cond, Constraint, Iteration, JoinStack, Rolled, SplitStack
+from jaxpipe.ir.ops import (
+    Barrier,
+    Cond,
+    Constraint,
+    Iteration,
+    JoinStack,
+    Rolled,
+    SplitStack,
+    XlaCall,
+)
 from jaxpipe.ir.partitioned import Partitioned
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.sharding.rule import Factor, Factors, Rule
@@ -83,7 +92,7 @@ def find_relations(program: Program, outer: bool = True) -> Iterator[Relation]:
     for op in program.ops:
         if isinstance(op, Loop):
             yield from _loop_relations(program, op)
-        elif isinstance(op, Iteration | Cond | Call):
+        elif isinstance(op, Iteration | Cond | XlaCall):
             # The optimizer's ops are the step's own, even if those of all layers are rolled.
             is_own = outer and isinstance(op, Rolled) and not op.carries
             inside = partial(_relations_inside, outer=is_own)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from jaxpipe.ir.layout import Dims, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.parts import are_whole, whole_axes
 from jaxpipe.ir.program import Op
+from jaxpipe.ir.sub_axes import are_whole, whole_axes
 from jaxpipe.partitioner.scope import Scope
 from jaxpipe.sharding.ops import Local
 from jaxpipe.sharding.reshapes import is_plain_reshape, reshaped

@@ -21,7 +21,7 @@ from jaxpipe.ir.ops import Constant
 from jaxpipe.ir.program import Op, Value
 from jaxpipe.ir.reductions import identity_of
 from jaxpipe.ir.rewrite import Builder
-from jaxpipe.sharding.edges import Blocks, Blockwise, Run, Splice, with_length
+from jaxpipe.sharding.halos import Blocks, Blockwise, Run, Splice, with_length
 
 _POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "reduce_window_min": "min"}
 _POOL_GRADIENT = "select_and_scatter_add"

@@ -40,8 +40,8 @@ from jaxpipe.passes.compilation import Compilation, Fact
 from jaxpipe.passes.cut.prices import DryRun
 from jaxpipe.passes.cut.shares import SegmentShares
 from jaxpipe.passes.facts import check_facts
-from jaxpipe.passes.room import fastest_that_fits, most_room
-from jaxpipe.passes.rough import Rough
+from jaxpipe.passes.fitting import fastest_that_fits, most_hoisting
+from jaxpipe.passes.local_view import LocalView
 
 
 class Pass(NamedTuple):
@@ -71,7 +71,7 @@ def _dry_run(compilation: Compilation, loop: Loop) -> DryRun:
     )
     part = regroup.run(part)
     loop = part.program.find(Loop)[-1]
-    layouts = Rough(part, loop).padded()
+    layouts = LocalView(part, loop).padded()
     return DryRun(loop, layouts, schedule.local_loop(layouts))
 
 
@@ -122,7 +122,8 @@ def compile_step(
         start = _start(fn, call, leaves, options, traced)
         with under_mesh(start.traced.mesh):
             return fastest_that_fits(
-                start.room, lambda room: run_passes(replace(start, room=room), passes, after_pass)
+                start.hoisting,
+                lambda hoisting: run_passes(replace(start, hoisting=hoisting), passes, after_pass),
             )
 
 
@@ -159,7 +160,7 @@ def _start(
         requested_outputs=outputs,
         uneven_inputs=uneven_inputs,
         uneven_outputs=uneven_outputs,
-        room=most_room(options, traced.program),
+        hoisting=most_hoisting(options, traced.program),
         program=traced.program,
     )
 

@@ -9,7 +9,7 @@ from jaxpipe.frontend.options import Options
 from jaxpipe.frontend.tracing import Call, Traced
 from jaxpipe.ir.layout import Dims, Layout
 from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.partitioner.hoisting import Room
+from jaxpipe.partitioner.hoisting import Hoisting
 from jaxpipe.partitioner.inferred import Inferred
 from jaxpipe.target.target import Target
 
@@ -63,7 +63,7 @@ class Compilation:
       donated: Whether each input is donated.
       requested_inputs: The layout that the user asks for each input, if any.
       requested_outputs: Likewise for each output.
-      room: Which gathers may move out of loops. `compile_step` lowers it if the step doesn't fit.
+      hoisting: Which gathers may move out of loops. It is lowered if the step doesn't fit.
       uneven_inputs: For some inputs, by position, the axes that the user asks for on dimensions
         that they don't divide. `requested_inputs` leaves those out, and the pad pass applies them.
       uneven_outputs: Likewise for some outputs.
@@ -92,7 +92,7 @@ class Compilation:
     donated: Sequence[bool]
     requested_inputs: Sequence[Layout | None]
     requested_outputs: Sequence[Layout | None]
-    room: Room
+    hoisting: Hoisting
     program: Program
     uneven_inputs: Mapping[int, Dims] = field(default_factory=dict)
     uneven_outputs: Mapping[int, Dims] = field(default_factory=dict)

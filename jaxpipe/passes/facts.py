@@ -6,8 +6,8 @@ from jaxpipe.backend.checks import check_buffers
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.layout import Sizes
 from jaxpipe.ir.loop import Loop, Pipeline, PlainLoop, Result, Task, TracedLoop
-from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Role, Value
+from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.ir.verify import BrokenProgram
 from jaxpipe.passes.compilation import Compilation, Fact
 from jaxpipe.sharding.ops import ByRank, FromRank, Send

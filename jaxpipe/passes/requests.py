@@ -17,5 +17,5 @@ def requests_of(compilation: Compilation) -> Requests:
         pipe_axis=compilation.target.pipe_axis,
         zero_axes=options.zero_axes,
         fsdp_axes=options.fsdp_axes,
-        room=compilation.room,
+        hoisting=compilation.hoisting,
     )

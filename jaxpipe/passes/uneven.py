@@ -21,8 +21,8 @@ from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, descendants
 from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.dimensions import Dimension, Dimensions, global_ops
+from jaxpipe.partitioner.gaps import Gaps, Padded, Padder, Padding, first_extreme
 from jaxpipe.partitioner.manual import manual_layouts
-from jaxpipe.partitioner.padding import Gaps, Padded, Padder, Padding, first_extreme
 from jaxpipe.partitioner.shifts import HaloRewriter, Shift, Window
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.sharding.rules import rule_for

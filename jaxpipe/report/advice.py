@@ -9,9 +9,9 @@ from functools import cached_property
 
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Loop, Pipeline
-from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import declared_kernel
+from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.figures import Avoidable, Transfer, paths_in
 from jaxpipe.report.names import short

@@ -12,9 +12,9 @@ from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Collective, ShardMap
-from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import free_values
+from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.timing import time_step

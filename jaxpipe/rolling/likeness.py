@@ -11,7 +11,7 @@ import jax
 from jaxpipe.ir.analysis import frozen, program_signature, signature
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Barrier, Call, Constant, CustomDerivative, Mark, Scan, ShardMap
+from jaxpipe.ir.ops import Barrier, Constant, CustomDerivative, Mark, Scan, ShardMap, XlaCall
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import descendants
 from jaxpipe.ir.scopes import declared_kernel, direction
@@ -114,7 +114,7 @@ class Likeness:
 
         So such ops are compared by their bodies, or by what tracing them with their gradient gives.
         """
-        if not any(isinstance(x, CustomDerivative | ShardMap | Call) for x in op.walk()):
+        if not any(isinstance(x, CustomDerivative | ShardMap | XlaCall) for x in op.walk()):
             return signature(op)
         if self._final:
             return signature(_without_jaxprs(op))

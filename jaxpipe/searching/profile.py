@@ -22,9 +22,9 @@ from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Scan
-from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Op, Role, Value
 from jaxpipe.ir.scopes import declared_kernel
+from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.ir.weights import model_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.products import model_flops

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.layout import Axes, Layout
-from jaxpipe.ir.parts import axis_index, axis_size, groups_over
 from jaxpipe.ir.reductions import identity_of
+from jaxpipe.ir.sub_axes import axis_index, axis_size, groups_over
 from jaxpipe.sharding.permutes import on_key_data
 from jaxpipe.sharding.reshards import Move, without
 from jaxpipe.trees import is_key

@@ -12,9 +12,9 @@ from jax import lax
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.ops import Collective
-from jaxpipe.ir.parts import SubAxis, whole_axes
 from jaxpipe.ir.program import Op, Tag, Value
 from jaxpipe.ir.rewrite import as_body
+from jaxpipe.ir.sub_axes import SubAxis, whole_axes
 from jaxpipe.sharding.moves import all_reduce, apply, apply_together, permute
 from jaxpipe.sharding.reshards import Move
 from jaxpipe.sharding.rule import Shard, Split

@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpipe.ir.layout import Axes
-from jaxpipe.ir.parts import axis_index, axis_size
 from jaxpipe.ir.program import Op
+from jaxpipe.ir.sub_axes import axis_index, axis_size
 from jaxpipe.sharding.ops import Local
 from jaxpipe.sharding.rule import Factor, Factors, Shard, Split
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxpipe.ir.layout import Axes, Layout
-from jaxpipe.ir.parts import axis_index, axis_size
 from jaxpipe.ir.program import Op
+from jaxpipe.ir.sub_axes import axis_index, axis_size
 
 Factor = Hashable
 Factors = tuple[Factor | None, ...]

@@ -25,7 +25,7 @@ from jaxpipe.ir.ops import Constraint, CustomDerivative, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.rough import Rough
+from jaxpipe.passes.local_view import LocalView
 from jaxpipe.sharding.rules import rule_for
 from jaxpipe.target.buffers import one_job
 from jaxpipe.target.timer import total
@@ -40,7 +40,7 @@ class DryRun(NamedTuple):
     """A loop of one chunk with its backward ops, its `layouts`, and what one device runs of it."""
 
     loop: Loop
-    layouts: Rough
+    layouts: LocalView
     local: Loop
 
 

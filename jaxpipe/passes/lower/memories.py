@@ -22,7 +22,7 @@ from jaxpipe.ir.memories import (
     is_offload,
     is_pairwise,
 )
-from jaxpipe.ir.ops import Alias, Call, Cond, Iteration, While
+from jaxpipe.ir.ops import Alias, Cond, Iteration, While, XlaCall
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, ancestors, part_of_body, renamed
 from jaxpipe.sharding.ops import Guarded
@@ -172,7 +172,7 @@ def _only_passes_on(op: Op) -> bool:
 
 def _runs_on_host(op: Op) -> bool:
     """Whether `op` is under `compute_on`, which is a call or a context, by JAX's version."""
-    return (isinstance(op, Call) and op.name == "compute_on") or bool(op.context.compute_type)
+    return (isinstance(op, XlaCall) and op.name == "compute_on") or bool(op.context.compute_type)
 
 
 def _as_written(program: Program) -> Program:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Layout
-from jaxpipe.ir.parts import coarsened_layout
+from jaxpipe.ir.sub_axes import coarsened_layout
 from jaxpipe.partitioner.complete import complete
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize

@@ -3,9 +3,9 @@
 from jaxpipe.errors import warn
 from jaxpipe.ir.layout import Sizes, ways
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.parts import whole_axes
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import direction
+from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.manual import OwnIndex
 from jaxpipe.passes.compilation import Compilation

@@ -10,7 +10,7 @@ from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import JoinStack
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, descendants
-from jaxpipe.partitioner.padding import Gaps, Padded, Padder, Padding
+from jaxpipe.partitioner.gaps import Gaps, Padded, Padder, Padding
 from jaxpipe.sharding.rules import rule_for
 
 _TAKE_ZEROS = "cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Constraint, Scan
-from jaxpipe.ir.parts import are_whole, whole_axes
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import descendants
+from jaxpipe.ir.sub_axes import are_whole, whole_axes
 from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.dimensions import Dimension, relations_by_value, same_dimension
 from jaxpipe.partitioner.inferred import Inferred

@@ -16,7 +16,7 @@ from jaxpipe.ir.memories import in_host
 from jaxpipe.ir.ops import SplitStack
 from jaxpipe.ir.program import Program, Role
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.rough import Rough
+from jaxpipe.passes.local_view import LocalView
 from jaxpipe.passes.schedule.costs import estimate_costs
 from jaxpipe.passes.schedule.split import split_backward
 from jaxpipe.passes.schedule.stash import StashPrices, shrink_stashes
@@ -36,32 +36,32 @@ def run(compilation: Compilation) -> Compilation:
     return compilation.with_program(program.replacing(Loop, schedule))
 
 
-def local_loop(rough: Rough) -> Loop:
-    """The loop of `rough` as one device would run it, if no weight gradients are split off."""
-    return rough.loop.with_bodies(rough.on_a_device(_Bodies(rough).unsplit))
+def local_loop(view: LocalView) -> Loop:
+    """The loop of `view` as one device would run it, if no weight gradients are split off."""
+    return view.loop.with_bodies(view.on_a_device(_Bodies(view).unsplit))
 
 
 @dataclass(frozen=True)
 class _Bodies:
     """A loop's two possible bodies: `unsplit`, and `split` with its weight-gradient tasks."""
 
-    rough: Rough
+    view: LocalView
 
     @cached_property
     def unsplit(self) -> Program:
-        return self._with_small_stash(self.rough.loop.body, Role.FORWARD, Role.BACKWARD)
+        return self._with_small_stash(self.view.loop.body, Role.FORWARD, Role.BACKWARD)
 
     @cached_property
     def split(self) -> Program:
-        body = split_backward(self.unsplit, self.rough.loop.gradients, self.rough.loop.spanning)
+        body = split_backward(self.unsplit, self.view.loop.gradients, self.view.loop.spanning)
         return self._with_small_stash(body, Role.WEIGHT_GRADIENT)
 
     def of(self, table: Table) -> Program:
         return self.split if table.splits_backward else self.unsplit
 
     def _with_small_stash(self, body: Program, *roles: Role) -> Program:
-        prices = StashPrices(self.rough.nbytes, self.rough.compilation.target.timer)
-        return shrink_stashes(body, self.rough.loop.shared_inputs, roles, prices)
+        prices = StashPrices(self.view.nbytes, self.view.compilation.target.timer)
+        return shrink_stashes(body, self.view.loop.shared_inputs, roles, prices)
 
 
 def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop:
@@ -79,8 +79,8 @@ def _schedule_loop(compilation: Compilation, loop: Loop, v_shapes: bool) -> Loop
     if ranks == 1:
         return loop
 
-    bodies, chunks = _Bodies(rough := Rough(compilation, loop)), len(placement) // ranks
-    on_a_device = cache(rough.on_a_device)
+    bodies, chunks = _Bodies(view := LocalView(compilation, loop)), len(placement) // ranks
+    on_a_device = cache(view.on_a_device)
 
     def costs() -> Costs:
         unsplit, split = (loop.with_bodies(on_a_device(b)) for b in (bodies.unsplit, bodies.split))

@@ -15,9 +15,9 @@ from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, free_values, inputs_behind, rewrite
 from jaxpipe.ir.traits import Trait
-from jaxpipe.partitioner.padding import Gaps, Padder, Padding, first_extreme
+from jaxpipe.partitioner.gaps import Gaps, Padder, Padding, first_extreme
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.rough import Rough
+from jaxpipe.passes.local_view import LocalView
 from jaxpipe.target.platform import TPU_TILE
 
 
@@ -76,7 +76,7 @@ def _padding(length: int, parts: int, ranks: int) -> Padding:
 
 def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]:
     """For each spanning chunk that has a weight, the dimension to split."""
-    rough, ranks = Rough(compilation, loop), compilation.target.ranks
+    view, ranks = LocalView(compilation, loop), compilation.target.ranks
     found: dict[int, Padding] = {}
     head_leaves: Collection[Value] = ()
     for chunk in reversed(loop.spanning):
@@ -87,7 +87,7 @@ def _choose_paddings(compilation: Compilation, loop: Loop) -> dict[int, Padding]
             continue
         weight = max(weights, key=lambda value: value.size)
         dims = sorted(range(weight.ndim), key=lambda dim: (weight.shape[dim], dim), reverse=True)
-        options = [_padding(weight.shape[dim], rough.parts(weight, dim), ranks) for dim in dims]
+        options = [_padding(weight.shape[dim], view.parts(weight, dim), ranks) for dim in dims]
         operand = loop.operands[weight]
         leaves = {operand, *inputs_behind(compilation.program.ops, [operand])}
         # An embedding that is tied to the head is split as the head is.

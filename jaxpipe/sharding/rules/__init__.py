@@ -11,8 +11,8 @@ from jaxpipe.ir.traits import declare_expensive
 from jaxpipe.sharding.rule import Rule
 from jaxpipe.sharding.rules import (
     custom,
-    edges,
     elementwise,
+    halos,
     indexing,
     kernels,
     linalg,
@@ -29,7 +29,7 @@ from jaxpipe.trees import accepts
 __all__ = ["RULES", "register_rule", "rule_for"]
 
 RULES: RuleTable = {
-    **edges.RULES,
+    **halos.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **kernels.RULES,
@@ -45,7 +45,7 @@ RULES: RuleTable = {
 def rule_for(op: Op) -> Rule | None:
     """How `op` can be split, or None if its primitive has no rule."""
     make = RULES.get(op.name)
-    return edges.in_blocks(op, make(op)) if make else None
+    return halos.in_blocks(op, make(op)) if make else None
 
 
 def register_rule(

@@ -24,12 +24,12 @@ from jaxpipe.ir.control import is_test
 from jaxpipe.ir.dtypes import has_zero
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.loop import Loop, TracedLoop
-from jaxpipe.ir.ops import Alias, Barrier, Call, Cond, Constraint, Iteration
+from jaxpipe.ir.ops import Alias, Barrier, Cond, Constraint, Iteration, XlaCall
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction, identity_of
 from jaxpipe.ir.rewrite import Builder, prune
 from jaxpipe.ir.traits import Trait
-from jaxpipe.sharding.edges import Blockwise, Splice
+from jaxpipe.sharding.halos import Blockwise, Splice
 from jaxpipe.sharding.rule import Factor, Rule, Shard, Split
 from jaxpipe.sharding.rules import rule_for
 
@@ -160,7 +160,7 @@ class Padder:
             self.builder.add(op)
         elif isinstance(op, Loop):
             self._loop(op)
-        elif isinstance(op, Iteration | Cond | Call):
+        elif isinstance(op, Iteration | Cond | XlaCall):
             self._control_flow(op)
         elif isinstance(op, Alias | Barrier | Constraint):
             inputs = [self.get(value, self._possible_gaps(value), op.tag) for value in op.inputs]
@@ -291,7 +291,7 @@ class Padder:
         for value, form in zip(op.outputs, outputs, strict=True):
             self.define(value, form, op.tag)
 
-    def _control_flow(self, op: Iteration | Cond | Call) -> None:
+    def _control_flow(self, op: Iteration | Cond | XlaCall) -> None:
         """A scan's stacks have no gap along their steps."""
         wanted, results = (list(map(self._possible_gaps, each)) for each in (op.inputs, op.outputs))
         carries = range(0)

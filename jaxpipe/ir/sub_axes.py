@@ -53,7 +53,7 @@ def whole_axes(axes: Iterable[str]) -> Axes:
     return tuple(dict.fromkeys(map(whole_axis, axes)))
 
 
-def with_parts(sizes: Sizes, axis: str, first: int) -> Sizes:
+def with_sub_axes(sizes: Sizes, axis: str, first: int) -> Sizes:
     """`sizes`, with two parts in place of `axis`. The more significant one has the size `first`."""
     before, stride = (axis.before, axis.stride) if isinstance(axis, SubAxis) else (1, 1)
     second, name = sizes[axis] // first, whole_axis(axis)

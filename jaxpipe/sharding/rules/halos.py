@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jaxpipe.ir.program import Op
-from jaxpipe.sharding.edges import Blockwise, Splice
+from jaxpipe.sharding.halos import Blockwise, Splice
 from jaxpipe.sharding.rule import Factor, Rule
 from jaxpipe.sharding.rules.common import RuleTable, labels, linear_in
 

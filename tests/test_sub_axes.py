@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
-from jaxpipe.ir.parts import axis_index, groups_over, with_parts
+from jaxpipe.ir.sub_axes import axis_index, groups_over, with_sub_axes
 
 HEADS = jp.rules({"/[qkv]$": P(None, "model"), "/out$": P("model")})
 
@@ -85,7 +85,7 @@ def test_results_draws_and_effects_have_whole_axes():
 
 def test_groups_list_devices_by_their_index():
     mesh = jp.make_mesh(a=2, b=4)
-    axes = tuple(with_parts(dict(mesh.shape), "b", 2))
+    axes = tuple(with_sub_axes(dict(mesh.shape), "b", 2))
     orders = [order for count in (1, 2, 3) for order in itertools.permutations(axes, count)]
 
     @jax.jit

@@ -15,7 +15,7 @@ from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.partitioner.choose import choose
 from jaxpipe.partitioner.complete import complete
 from jaxpipe.partitioner.hand_offs import travelling_layout
-from jaxpipe.partitioner.hoisting import Room
+from jaxpipe.partitioner.hoisting import Hoisting
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.linearity import gradient_terms
 from jaxpipe.partitioner.localize import localize_body
@@ -27,7 +27,7 @@ from jaxpipe.passes.uneven import padder_for
 
 
 @dataclass(frozen=True)
-class Rough:
+class LocalView:
     """One device's view of `loop`, which stands for a loop in the program of `compilation`.
 
     Attributes:
@@ -38,14 +38,14 @@ class Rough:
     loop: Loop
     forms: Mapping[Value, Value] = field(default_factory=dict)
 
-    def padded(self) -> "Rough":
+    def padded(self) -> "LocalView":
         """The view as the pad pass will leave the loop, for a pass that comes before that one."""
         compilation, program = self.compilation, replace(self._program, outputs=self.loop.outputs)
         if not (padder := padder_for(compilation, program, batch_inputs(compilation))):
             return self
         program = padder.rewritten(program)
         forms = {value: form.value for value, form in padder.in_loops.items()}
-        return Rough(compilation.with_program(program), program.find(Loop)[-1], forms)
+        return LocalView(compilation.with_program(program), program.find(Loop)[-1], forms)
 
     @cached_property
     def _program(self) -> Program:
@@ -62,8 +62,8 @@ class Rough:
             given={value: layout.without(pipe_axis) for value, layout in given if layout},
             batch=batch_inputs(compilation),
             pipe_axis=pipe_axis,
-            fsdp_axes=() if compilation.room is Room.ALL else compilation.options.fsdp_axes,
-            room=compilation.room,
+            fsdp_axes=() if compilation.hoisting is Hoisting.ALL else compilation.options.fsdp_axes,
+            hoisting=compilation.hoisting,
         )
 
     @cached_property

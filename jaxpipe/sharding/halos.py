@@ -37,7 +37,7 @@ class Splice(Op):
 
     Attributes:
       runs: In the order of their places, which don't overlap.
-      short: For each array and then the result, whether it is only an edge, such as `x[:, -1:]`.
+      short: For each array and then the result, whether it is only a halo, such as `x[:, -1:]`.
         Those aren't split along `dim`. A short result is all one run.
     """
 
@@ -121,9 +121,9 @@ def add_exchange(builder: Builder, op: Splice, axes: Axes, sizes: Sizes, guarded
             starts = {target: min(run.start, part - width) for target, run in runs.items()}
             pairs = [((target - shift) % count, target) for target in runs]
             table = _for_all({source: starts[target] for source, target in pairs}, count)
-            edge = with_length(message, op.dim, width)
-            builder.add(_Edge((message,), (edge,), op.tag, axes=axes, dim=op.dim, starts=table))
-            message = add_permute(builder, edge, axes, pairs, sizes, op.tag, guarded=guarded)
+            halo = with_length(message, op.dim, width)
+            builder.add(_Halo((message,), (halo,), op.tag, axes=axes, dim=op.dim, starts=table))
+            message = add_permute(builder, halo, axes, pairs, sizes, op.tag, guarded=guarded)
         messages.append(message)
         offsets = {target: run.place - run.start + starts[target] for target, run in runs.items()}
         covered = [runs.get(target, Run(array, 0, 0, 0)) for target in range(count)]
@@ -170,7 +170,7 @@ def _for_all(table: dict[int, int], count: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Edge(Collective):
+class _Halo(Collective):
     """A slice along `dim`, which on device `i` begins at `starts[i]`."""
 
     name: str = "local_slice"
