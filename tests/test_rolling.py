@@ -152,6 +152,35 @@ def test_rolling_costs_no_memory_and_no_traffic(plain, options, as_written):
     assert rolled.seconds <= 1.05 * written.seconds
 
 
+@FORMS
+@pytest.mark.parametrize(("up", "down"), [(128, 64), (61, 61)], ids=["fused", "uneven"])
+@pytest.mark.quick_cases(1)
+def test_a_rolled_optimizer_keeps_its_state_as_stored(plain, up, down, as_written):
+    """Only the model's weights are reordered or padded, so Adam's moments never travel."""
+
+    def loss(params, batch):
+        x = params["scale"] * batch["x"]  # So the first layer's backward pass is like the others'.
+        for layer in params["layers"]:
+            h = jnp.tanh(x @ layer["up"])
+            x += (jnp.multiply(*jnp.split(h, 2, -1)) if up > down else h) @ layer["down"]
+        return jnp.mean((x - batch["y"]) ** 2)
+
+    layers = [
+        {"up": normal(i, 32, up, scale=0.1), "down": normal(i + 9, down, 32, scale=0.1)}
+        for i in range(6)
+    ]
+    params = {"scale": normal(0, 32), "layers": layers}
+    args = loss, plain, params, regression(16, 32, 32), jp.make_mesh(pipe=2, model=4)
+    options = {"in_specs": (MEGATRON, None, None), "cut": [3, 3]}
+    trains_alike(*args, **options)
+    plan = partial(planned, *args[:4], ADAM, args[4], **options)
+    rolled, written = plan(), as_written(plan)
+    assert rolled_lengths(rolled)[1]
+    assert rolled.memory.state == written.memory.state
+    sent = [sum(x.sent for x in y.collectives if x.phase == "step") for y in (rolled, written)]
+    assert sent[0] <= 1.01 * sent[1]
+
+
 def alternating(params, batch):
     x = batch["x"]
     for i, layer in enumerate(params):

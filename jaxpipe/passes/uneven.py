@@ -25,6 +25,7 @@ from jaxpipe.partitioner.gaps import Gaps, Padded, Padder, Padding, first_extrem
 from jaxpipe.partitioner.manual import manual_layouts
 from jaxpipe.partitioner.shifts import HaloRewriter, Shift, Window
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.rolling.stacks import Regrouping, is_update, rolled_stacks
 from jaxpipe.sharding.rules import rule_for
 
 _SHORTEST_SEARCHED = 8
@@ -130,6 +131,9 @@ class _StepPadder(Padder):
         self._program, self._dimensions, self._outer = program, dimensions, set(program.ops)
         self._gaps: dict[Value, Gaps] = {}
         self._axes = {(value.shape, self.gaps(value)): dims for value, dims in uneven.items()}
+        for stack in rolled_stacks(program):
+            if dims := self._axes.get((stack.shape[1:], self.gaps(stack)[1:])):
+                self._axes.setdefault((stack.shape, self.gaps(stack)), ((), *dims))
         self._state_shapes = {_squeezed(value) for value in state if any(self.gaps(value))}
         self._model = {op for op in program.ops if any(map(self._needs_split, op.walk()))}
         self._before_model = set(ancestors(program.ops, (), also=self._model))
@@ -151,6 +155,8 @@ class _StepPadder(Padder):
 
         A gradient keeps its gaps until it is complete: until it meets state, or has two readers.
         """
+        if self._only_updates(op):
+            return False
         long = [value for value in (*op.inputs, *op.outputs) if any(self.gaps(value))]
         is_like_state = long and all(_squeezed(value) in self._state_shapes for value in long)
         if not (is_like_state and op in self._outer) or op in self._model:
@@ -159,6 +165,13 @@ class _StepPadder(Padder):
         if op in self._before_model:
             return any(value in self.made for value in inputs)
         return bool(inputs) and all(x in self.made and len(readers[x]) == 1 for x in inputs)
+
+    def _only_updates(self, op: Op) -> bool:
+        """Whether `op` is a rolled optimizer's, or stacks or unstacks its state."""
+        if op not in self._outer or op in self._before_model:
+            return False
+        is_stored = self.made.keys().isdisjoint(op.inputs)
+        return is_update(op) or (isinstance(op, Regrouping) and is_stored)
 
     def _needs_split(self, op: Op) -> bool:
         """Whether `op` is part of the model, and not of an update that any layout would suit."""

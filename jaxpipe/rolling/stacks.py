@@ -1,6 +1,6 @@
 """Tells which stacks exist only for the passes, and makes the ops that join and part them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax import lax
 from jax.extend.core import Primitive
@@ -10,6 +10,7 @@ from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Barrier, Rolled
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction
+from jaxpipe.ir.rewrite import Builder
 from jaxpipe.ir.traits import Trait
 from jaxpipe.sharding.ops import FromRank, Reshard, Send
 
@@ -51,6 +52,19 @@ def _op(
 def along_layers(op: Op, *names: str) -> bool:
     """Whether `op` is a `stack`, `unstack`, `split` or `concatenate` of `names`, on dimension 0."""
     return op.name in names and op.params.get("axis", op.params.get("dimension")) == 0
+
+
+def is_update(op: Op) -> bool:
+    """Whether `op` is an optimizer's rolled work, and no pass over a model."""
+    return isinstance(op, Rolled) and not op.carries
+
+
+def by_layer(builder: Builder, add: Callable[[Value], Value], stacked: Value, tag: Tag) -> Value:
+    """The stack of what `add` makes of each layer of `stacked`. So no real stack is needed."""
+    layer = Value(stacked.shape[1:], stacked.dtype, stacked.weak)
+    layers = builder.add(unstack(stacked, [layer.fresh() for _ in range(stacked.shape[0])], tag))
+    results = list(map(add, layers))
+    return builder.add(stack(results, results[0].stacked(len(results)), tag))[0]
 
 
 def stacks_of(op: Op) -> Sequence[Value]:

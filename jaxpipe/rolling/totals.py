@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from jaxpipe.ir.ops import Rolled
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, combined, prune, rewrite
-from jaxpipe.rolling.stacks import Regrouping
+from jaxpipe.rolling.stacks import Regrouping, is_update
 
 
 def with_rolled_totals(program: Program) -> Program:
@@ -60,5 +59,4 @@ def _adds_numbers(op: Op | None) -> bool:
 def _unstacks_updates(program: Program, op: Op) -> bool:
     if not (isinstance(op, Regrouping) and op.name == "unstack"):
         return False
-    source = program.producers[op.inputs[0]]
-    return isinstance(source, Rolled) and not source.carries
+    return is_update(program.producers[op.inputs[0]])

@@ -9,19 +9,22 @@ rewrites the ops that cut and join them.
 It needs loops with their backward ops, and leaves them in the same form.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from jax.sharding import PartitionSpec
 
 from jaxpipe.ir.ops import Constraint
-from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune, renamed, substitute
 from jaxpipe.partitioner.inferred import Requests
 from jaxpipe.partitioner.propagate import propagate
 from jaxpipe.passes.batch import batch_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.regroup.columns import FusedColumns, find_columns, fused_values
+from jaxpipe.rolling.stacks import by_layer, rolled_stacks
+
+_Change = Callable[[Builder, FusedColumns, int, Tag, Value], Value]
 
 
 def run(compilation: Compilation) -> Compilation:
@@ -44,6 +47,13 @@ def _regrouped(program: Program, found: Sequence[FusedColumns]) -> Program:
     builder, bodies = Builder(), dict[Program, Program]()
     reordered: dict[tuple[Value, int], Value] = {}
     restored: dict[Value, Value] = {}
+    stacks = rolled_stacks(program)
+
+    def changed(change: _Change, value: Value, like: Value, columns: FusedColumns, op: Op) -> Value:
+        dim = columns.dims[like]
+        if like not in stacks:
+            return change(builder, columns, dim, op.tag, value)
+        return by_layer(builder, partial(change, builder, columns, dim - 1, op.tag), value, op.tag)
 
     def add(builder: Builder, op: Op, original: Op) -> None:
         if original in ends:
@@ -72,22 +82,23 @@ def _regrouped(program: Program, found: Sequence[FusedColumns]) -> Program:
             for value in op.inputs:
                 if value in columns.weights and (value, i) not in reordered:
                     weight = new.get(value, value)
-                    reordered[value, i] = _reorder(builder, weight, value, columns, op)
+                    reordered[value, i] = changed(_reorder, weight, value, columns, op)
                 if value in columns.dims:
                     new[value] = reordered.get((value, i), value)
         add(builder, substitute(op, new), op)
         for columns in found:
             for value in filter(columns.gradients.__contains__, op.outputs):
-                restore = partial(columns.order.restore, columns.dims[value])
-                [restored[value]] = builder.call(restore, [value], op.tag)
+                restored[value] = changed(_restore, value, value, columns, op)
     return prune(builder.program(program.inputs, [restored.get(x, x) for x in program.outputs]))
 
 
-def _reorder(
-    builder: Builder, weight: Value, like: Value, columns: FusedColumns, reader: Op
-) -> Value:
+def _reorder(builder: Builder, columns: FusedColumns, dim: int, tag: Tag, weight: Value) -> Value:
     """`weight` in the new order. No rule takes its axes there, so they are pinned."""
-    dim, free = columns.dims[like], PartitionSpec.UNCONSTRAINED
-    made = builder.call(partial(columns.order.apply, dim), [weight], reader.tag)
+    free = PartitionSpec.UNCONSTRAINED
+    made = builder.call(partial(columns.order.apply, dim), [weight], tag)
     spec = PartitionSpec(*(columns.axes if d == dim else free for d in range(weight.ndim)))
-    return builder.add(Constraint(tuple(made), (weight.fresh(),), reader.tag, spec=spec))[0]
+    return builder.add(Constraint(tuple(made), (weight.fresh(),), tag, spec=spec))[0]
+
+
+def _restore(builder: Builder, columns: FusedColumns, dim: int, tag: Tag, gradient: Value) -> Value:
+    return builder.call(partial(columns.order.restore, dim), [gradient], tag)[0]

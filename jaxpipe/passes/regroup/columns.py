@@ -22,6 +22,7 @@ from jaxpipe.partitioner.dimensions import Dimension, relations_by_value, same_d
 from jaxpipe.partitioner.inferred import Inferred
 from jaxpipe.partitioner.relations import Relation
 from jaxpipe.passes.regroup.order import Order, ranges_of
+from jaxpipe.rolling.stacks import is_update
 
 Fused = Mapping[tuple[Value, int], tuple[int, ...]]
 """For a value and one of its dimensions, the lengths of the pieces into which that is cut."""
@@ -158,9 +159,10 @@ class _Walker:
         if value in self.program.consumers and value not in self.computed:
             columns.weights.add(value)
             ops = [op for op in ops if op is not maker and (op.bodies or op.name == "dot_general")]
+            ops = [op for op in ops if not is_update(op)]
         elif maker and (maker.bodies or self._makes_gradient(maker, value, columns.dims[value])):
             columns.gradients.add(value)
-            ops = [op for op in ops if op is maker or isinstance(op, Scan)]
+            ops = [op for op in ops if op is maker or (isinstance(op, Scan) and not is_update(op))]
         ends = [op for op in ops if _is_end(columns.order, op, value, columns.dims[value])]
         columns.ends.update(dict.fromkeys(ends, columns.dims[value]))
         columns.users.update(ops)
