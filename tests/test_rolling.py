@@ -177,6 +177,9 @@ def test_a_rolled_optimizer_keeps_its_state_as_stored(plain, up, down, as_writte
     rolled, written = plan(), as_written(plan)
     assert rolled_lengths(rolled)[1]
     assert rolled.memory.state == written.memory.state
+    assert not [
+        op for op in rolled._passes["unroll"].walk() if op.name == "stack" and op.inputs[0].ndim
+    ]
     sent = [sum(x.sent for x in y.collectives if x.phase == "step") for y in (rolled, written)]
     assert sent[0] <= 1.01 * sent[1]
 

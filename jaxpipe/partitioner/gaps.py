@@ -11,7 +11,7 @@ The pad pass does this for the axes that the user names, and the span pass for t
 """
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -29,6 +29,7 @@ from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.reductions import Reduction, identity_of
 from jaxpipe.ir.rewrite import Builder, prune
 from jaxpipe.ir.traits import Trait
+from jaxpipe.rolling.stacks import by_layer
 from jaxpipe.sharding.halos import Blockwise, Splice
 from jaxpipe.sharding.rule import Factor, Rule, Shard, Split
 from jaxpipe.sharding.rules import rule_for
@@ -120,9 +121,11 @@ class Padder:
     Attributes:
       made: The padded form of each value that is made or given in one.
       in_loops: Likewise for the values in the bodies of micro-batch loops.
+      stacks: The stacks of rolled layers, which gain and lose their gaps layer by layer.
     """
 
     def __init__(self) -> None:
+        self.stacks: Collection[Value] = ()
         self.in_loops: dict[Value, Padded] = {}
         self._traces: dict[Hashable, Program] = {}
         self._bodies: dict[Hashable, Program] = {}
@@ -240,7 +243,7 @@ class Padder:
         source = self.made.get(value) or Padded(value, (None,) * value.ndim, is_zero=True)
         key = value, gaps, (tag.role, tag.chunk) if self._in_loop else None
         if source.gaps != gaps and key not in self._copies:
-            form = self._resized(source, gaps, tag)
+            form = self._resized(value, source, gaps, tag)
             form = form if value in self.made else self.pinned(value, form, tag)
             self._copies[key] = Padded(form, gaps, source.is_zero)
         return self._copies.get(key, source)
@@ -252,7 +255,7 @@ class Padder:
         if any(form.gaps):
             self.made[value] = form
             pinned = form._replace(value=self.pinned(value, form.value, tag))
-            self._resized(pinned, (None,) * value.ndim, tag)
+            self._resized(value, pinned, (None,) * value.ndim, tag)
         last = self.builder.ops.pop()
         self.builder.add(last.rewired(last.inputs, [value], last.tag))
 
@@ -270,9 +273,15 @@ class Padder:
     def _possible_gaps(self, value: Value) -> Gaps:
         return (None,) * value.ndim if value.is_key else self.gaps(value)
 
-    def _resized(self, source: Padded, gaps: Gaps, tag: Tag) -> Value:
-        x = source.value
-        for dim, (old, new) in enumerate(zip(source.gaps, gaps, strict=True)):
+    def _resized(self, value: Value, source: Padded, gaps: Gaps, tag: Tag) -> Value:
+        """`value` with `gaps`, from its form `source`."""
+        if value in self.stacks and not (source.gaps[0] or gaps[0]):
+            resize_layer = partial(self._regapped, source.gaps[1:], gaps[1:], tag)
+            return by_layer(self.builder, resize_layer, source.value, tag)
+        return self._regapped(source.gaps, gaps, tag, source.value)
+
+    def _regapped(self, before: Gaps, after: Gaps, tag: Tag, x: Value) -> Value:
+        for dim, (old, new) in enumerate(zip(before, after, strict=True)):
             if old and old != new:
                 x = self._apply(old.resize, x, tag, dim, False)
             if new and old != new:

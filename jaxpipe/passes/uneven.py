@@ -131,7 +131,8 @@ class _StepPadder(Padder):
         self._program, self._dimensions, self._outer = program, dimensions, set(program.ops)
         self._gaps: dict[Value, Gaps] = {}
         self._axes = {(value.shape, self.gaps(value)): dims for value, dims in uneven.items()}
-        for stack in rolled_stacks(program):
+        self.stacks = rolled_stacks(program)
+        for stack in self.stacks:
             if dims := self._axes.get((stack.shape[1:], self.gaps(stack)[1:])):
                 self._axes.setdefault((stack.shape, self.gaps(stack)), ((), *dims))
         self._state_shapes = {_squeezed(value) for value in state if any(self.gaps(value))}

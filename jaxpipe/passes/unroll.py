@@ -9,7 +9,7 @@ small weights are written out, so that the combine pass can merge those collecti
 model's layers outside a pipeline, or the plan would count residuals that XLA never stores.
 
 It needs a partitioned program, and leaves one without `Rolled` ops. An op that can't run layer by
-layer, such as the one that pads a stack, gets a real stack.
+layer, such as a reduction over the layers, gets a real stack.
 """
 
 from collections.abc import Collection, Sequence
