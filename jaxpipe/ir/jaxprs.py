@@ -145,6 +145,8 @@ class _Importer:
         is_spent = self.final and not (name == "name" and self.keep_names)
         if name in _IDENTITIES or (is_spent and name in ONLY_FOR_DERIVATIVES):
             return args
+        if name == "reshard" and self.call_site and not params["dst_sharding"].mesh.explicit_axes:
+            return args  # `jnp.where` and its like only put the ambient mesh in an operand's type.
         if name == "pvary" and not self.keep_layouts:
             return args
         if self.final and name in _DTYPE_CASTS and _is_on_fp8_state(eqn):
