@@ -346,16 +346,28 @@ def _scan(scope: Scope, op: Scan) -> None:
     slices = [_sliced(layout) for layout in stacked]
     carries = [scope.inferred(value, op.tag) for value in op.parts(op.body.inputs).carries]
     given = [layout.on(None) for layout in (*consts, *carries, *slices)]
-    key = scope.context, scope.excluded_axis(op.tag), op.consts, op.carries, *given
-    body, ends = op.body.once(key, partial(_scan_body, scope, op, given))
+    goals = [_chosen_layer(scope, stack, op.tag) for stack in op.outputs[op.carries :]]
+    key = scope.context, scope.excluded_axis(op.tag), op.consts, op.carries, *given, *goals
+    body, ends = op.body.once(key, partial(_scan_body, scope, op, given, goals))
     ends = [layout.on(scope.rank(op.tag)) for layout in ends]
     carries, ys = ends[: op.carries], ends[op.carries :]
     inputs = _get_all(scope, op, [*consts, *carries, *map(_stacked, slices)])
     _add(scope, replace(op, bodies=(body,)), inputs, [*carries, *map(_stacked, ys)])
 
 
-def _scan_body(scope: Scope, op: Scan, given: Sequence[Layout]) -> tuple[Program, list[Layout]]:
-    """The local body for inputs in the `given` layouts, and the layouts of its outputs."""
+def _chosen_layer(scope: Scope, stack: Value, tag: Tag) -> Layout | None:
+    """The layout of each layer of `stack`, if one was chosen for the stack."""
+    is_chosen = stack in scope.context.inferred.chosen
+    return _sliced(scope.inferred(stack, tag)).on(None) if is_chosen else None
+
+
+def _scan_body(
+    scope: Scope, op: Scan, given: Sequence[Layout], goals: Sequence[Layout | None]
+) -> tuple[Program, list[Layout]]:
+    """The local body for inputs in the `given` layouts, and the layouts of its outputs.
+
+    A layer of a stack leaves in its goal if the body has that form of it anyway.
+    """
     consts, carries, slices = op.parts(given)
     inner = _enter(scope, op, op.body, given)
 
@@ -365,7 +377,10 @@ def _scan_body(scope: Scope, op: Scan, given: Sequence[Layout]) -> tuple[Program
     if summed != carries:
         inner = _enter(scope, op, op.body, [*consts, *summed, *slices])
 
-    layouts = [*summed, *(_stackable(inner, y, y, Tag()) for y in op.body.outputs[op.carries :])]
+    layouts = list(summed)
+    for y, goal in zip(op.body.outputs[op.carries :], goals, strict=True):
+        is_at_hand = goal and any(form.layout == goal for form in inner.forms(y, Tag()))
+        layouts.append(goal if goal and is_at_hand else _stackable(inner, y, y, Tag()))
     return _leave(inner, layouts), layouts
 
 

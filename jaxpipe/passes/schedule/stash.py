@@ -169,12 +169,14 @@ def _shrink_pair(
     again = [op for op in source.ops if not remade.isdisjoint(op.outputs)]
     copies, new = _copies(again, remade, lambda tag: tag)
 
-    # `late` drops the stacks of `early`, and reads its values or their copies instead.
-    names = {inner: new.get(value, value) for inner, value in needed.items()}
-    ops = [*copies, *(substitute(op, names) for op in late.body.ops)]
+    # `late` drops the stacks of `early`, and reads its values or their copies instead. An input
+    # for what is still stacked stays, and so keeps the layout that was chosen for it.
+    kept = {v: inner for inner, v in needed.items() if v not in new and v not in given}
+    names = {inner: new.get(value) or kept.get(value, value) for inner, value in needed.items()}
+    ops = [substitute(op, kept) for op in copies] + [substitute(op, names) for op in late.body.ops]
     outputs = tuple(names.get(value, value) for value in late.body.outputs)
     ops = ancestors(ops, outputs, also=[op for op in ops if op.effect])
-    keep = [value not in needed for value in late.body.inputs]
+    keep = [names.get(value, value) is value for value in late.body.inputs]
     body = Program(select(late.body.inputs, keep), tuple(ops), outputs)
     late = late.with_bodies(body, inputs=select(late.inputs, keep))
     return connected(early, late, {inner: outer for outer, inner in behind.items()})
