@@ -145,6 +145,53 @@ def test_logits_stay_if_their_softmax_is_returned_too(specs, loss, pinned, hardw
     assert sent(fn, {"x": 4}, *args, **options) <= 10 * 4 * args[1].size
 
 
+@pytest.mark.parametrize("hardware", [None, "v5p"])
+@pytest.mark.parametrize(
+    "specs",
+    [(P(("a", "b")), P(None, ("a", "b"))), (P("a", None, "b"), P("b", "a"))],
+    ids=["together", "crosswise"],
+)
+def test_logits_stay_if_labels_disagree_on_two_axes(specs, hardware):
+    def fn(logits, labels):
+        loss, slope = jax.value_and_grad(lambda x: LOSSES["integer"](x, labels).mean())(logits)
+        return slope, loss, LOSSES["one_hot"](logits, labels)
+
+    args = jax.ShapeDtypeStruct((16, 512, 32000), "f4"), jax.ShapeDtypeStruct((16, 512), "i4")
+    options = {"in_specs": specs, "out_specs": (specs[0], None, None), "hardware": hardware}
+    assert sent(fn, {"a": 2, "b": 4}, *args, **options) <= 10 * 4 * args[1].size
+    small = normal(0, 8, 8, 16), tokens(8, 7, 16)
+    check(fn, jp.make_mesh(a=2, b=4), *small, **options)
+
+
+def test_where_pins_no_layout_on_an_argument():
+    def fn(x, keep):
+        return jnp.where(keep[:, None], x, 0)
+
+    step = jp.parallelize(AbstractMesh((4,), ("x",)), in_specs=(P(None, "x"), P()))(fn)
+    plan = step.plan(normal(0, 8, 8), np.ones(8, bool))
+    assert "sharding_constraint" not in plan.program(after="trace")
+
+
+def test_only_tokens_move_between_scanned_experts_and_only_once_each_way():
+    def layer(x, w):
+        gates = jnp.tanh(x[..., :4])
+        sent_out = jp.shard(jnp.einsum("btd,bte->ebtd", x, gates), P("x"))
+        return jnp.einsum("ebtd,bte->btd", jnp.einsum("ebtd,edf->ebtf", sent_out, w), gates), None
+
+    def loss_fn(w, x):
+        return jnp.mean(jax.lax.scan(layer, x, w)[0] ** 2)
+
+    fn, specs = trained(loss_fn, "loop"), (P(None, "x"), P("x"))
+    mesh = AbstractMesh((2, 4), ("pipe", "x"))
+    step = jp.parallelize(mesh, in_specs=specs, hardware="h100", fsdp_gather="job")(fn)
+    args = (jax.ShapeDtypeStruct(s, "f4") for s in ((4, 4, 4096, 4096), (8, 256, 4096)))
+    in_jobs = [x for x in step.plan(*args).collectives if "x" in x.axes and x.phase != "step"]
+    # Tokens and their cotangents go to the experts and back, in 2 layers for 2 micro-batches.
+    assert {each.kind for each in in_jobs} == {"all_to_all"}
+    assert np.sum([each.runs for each in in_jobs], 0).tolist() == [4 * 2 * 2] * 2
+    check(fn, jp.make_mesh(pipe=2, x=4), normal(0, 4, 4, 8, 8), normal(1, 8, 2, 8), in_specs=specs)
+
+
 def test_a_conflict_elsewhere_leaves_a_small_tensor_parallel_model_as_it_is():
     def loss_fn(p, batch):
         x, target = batch

@@ -8,10 +8,13 @@ So for one mesh axis at a time, each value chooses the dimension that the axis s
 the factor. An op costs its time on one device. A value that is made or read in another layout than
 its own costs the collectives between the two. Both count as often as they run, which also moves a
 gather out of a loop. `conflicts.py` limits the choices, and `labelling.py` finds the cheapest.
+
+One turn for each axis can fall short. Rows that are split as P(("a", "b")) gain little until both
+axes have moved, and an axis may have settled beside another that then left. Those get a turn more.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
@@ -19,16 +22,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpipe.ir.layout import Layout, Sizes, ways
+from jaxpipe.ir.layout import Axes, Layout, Sizes, ways
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.sub_axes import whole_axes
-from jaxpipe.partitioner.conflicts import Conflicts, Freedom
+from jaxpipe.partitioner.conflicts import GATHERS, Conflicts, Freedom
 from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.labelling import CostGraph
 from jaxpipe.partitioner.spanning import split_spanning_chunks
 from jaxpipe.sharding.alternatives import layouts_along, solutions_along
-from jaxpipe.sharding.reshards import plan
+from jaxpipe.sharding.reshards import plan, without
 from jaxpipe.sharding.solver import Solution
 from jaxpipe.target.links import SENT, Links
 from jaxpipe.target.timer import Timer
@@ -50,13 +53,13 @@ def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) 
         return seeds
     forecast = Forecast(program, seeds, requests, timer.links.sizes)
     conflicts, seconds = Conflicts(forecast, requests), _Seconds(timer, seeds.sizes)
-    changed: set[Site] = set()
+    changed: dict[Site, Axes] = {}
     has_hoisted = False
-    for axis in seeds.sizes:
-        if axis != requests.pipe_axis and (freedom := conflicts.freedom(axis)):
-            split = [value for value in freedom.stored if axis in forecast.held[value].sharded]
-            changed.update(_Problem(forecast, axis, freedom, seconds).solve())
-            has_hoisted |= any(axis not in forecast.held[value].sharded for value in split)
+    for axes in _turns(forecast, changed):
+        if requests.pipe_axis not in axes and (freedom := conflicts.freedom(axes)):
+            before = {value: forecast.splitting(value, axes) for value in freedom.stored}
+            changed |= dict.fromkeys(_Problem(forecast, axes, freedom, seconds).solve(), axes)
+            has_hoisted |= any(old - forecast.splitting(v, axes) for v, old in before.items())
 
     chosen = {value for site in changed for value in site.values} - conflicts.fixed
     dims = {**seeds.dims, **{value: forecast.held[value].dims for value in chosen}}
@@ -67,6 +70,19 @@ def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) 
         if site.op and site.computes and forecast.over_ranks.isdisjoint(site.values):
             splits[site.results[0]] = found.signature(site.op), site.solution.split
     return replace(found, splits=splits)
+
+
+def _turns(forecast: Forecast, changed: Mapping[Site, Axes]) -> Iterator[Axes]:
+    """The axes to settle, in order. `changed` gains each site's last turn meanwhile."""
+    yield from ((axis,) for axis in forecast.inferred.sizes)
+    again = []
+    for site in forecast.sites:
+        for _, move in site.moves:
+            for held in move.source.dims if move.kind in GATHERS else ():
+                leaving = tuple(axis for axis in held if axis in move.axes)
+                if len(leaving) > 1 or (leaving and changed.get(site, leaving) != leaving):
+                    again.append(leaving)
+    yield from dict.fromkeys(again)
 
 
 class _Seconds:
@@ -107,12 +123,35 @@ def _reshard_seconds(
 ) -> np.ndarray:
     sizes, table = dict(mesh), np.zeros((len(sources), len(targets)))
     for (i, source), (j, target) in product(enumerate(sources), enumerate(targets)):
-        for move in plan(shape, source, target, sizes):
+        # Zeros around a part would make it a partial sum for free, but `localize` may gather it.
+        goal = target.with_partial(without(target.partial, source.sharded), target.combine)
+        for move in plan(*_simplified(shape, source, goal, sizes), sizes):
             if move.sent:
                 devices = ways(move.axes, sizes)
                 nbytes = itemsize * move.sent / SENT[move.kind](devices)
                 table[i, j] += links.seconds(move.kind, whole_axes(move.axes), nbytes, devices)
     return table
+
+
+def _simplified(
+    shape: tuple[int, ...], source: Layout, target: Layout, sizes: Sizes
+) -> tuple[tuple[int, ...], Layout, Layout]:
+    """A reshard that sends as much, and that many share, so that its moves are searched for once.
+
+    The dimensions whose axes change are sorted. A device's parts of the others become one.
+    """
+    changing, rest = [], 1
+    for before, after, length in zip(source.dims, target.dims, shape, strict=True):
+        if before == after:
+            rest *= length // ways(before, sizes)
+        else:
+            changing.append((before, after, length))
+    befores, afters, lengths = zip(*sorted(changing), ((), (), rest), strict=True)
+    return (
+        lengths,
+        Layout(befores, source.partial, source.combine),
+        Layout(afters, target.partial, target.combine),
+    )
 
 
 class _Options(NamedTuple):
@@ -123,13 +162,13 @@ class _Options(NamedTuple):
 
 
 class _Problem:
-    """Where `axis` should be in each value and op, with the other axes as they are.
+    """Where `axes` should be in each value and op, with the other axes as they are.
 
     Each value and each site is a node of a graph, and its present choice is its label 0.
     """
 
-    def __init__(self, forecast: Forecast, axis: str, freedom: Freedom, seconds: _Seconds) -> None:
-        self._forecast, self._axis, self._freedom, self._seconds = forecast, axis, freedom, seconds
+    def __init__(self, forecast: Forecast, axes: Axes, freedom: Freedom, seconds: _Seconds) -> None:
+        self._forecast, self._axes, self._freedom, self._seconds = forecast, axes, freedom, seconds
         self._mesh = tuple(forecast.inferred.sizes.items())
         self._graph = CostGraph()
         self._values: dict[Value, _Options] = {}
@@ -164,7 +203,7 @@ class _Problem:
         if site.rule and site not in self._freedom.pinned:
             split, read = tuple(site.solution.split.items()), site.solution.operands
             solutions += solutions_along(
-                self._axis, self._mesh, site.rule, site.lengths, split, read, site.is_product
+                self._axes, self._mesh, site.rule, site.lengths, split, read, site.is_product
             )
             costs = np.zeros(len(solutions))
             if site.op and site.computes:
@@ -189,7 +228,7 @@ class _Problem:
             if value in freedom.free:
                 may_grow = value not in freedom.stored or value in freedom.gatherable
                 may_sum = self._forecast.may_be_partial(value)
-                layouts = layouts_along(self._axis, self._mesh, value.shape, now, may_grow, may_sum)
+                layouts = layouts_along(self._axes, self._mesh, value.shape, now, may_grow, may_sum)
             costs = self._forecast.runs(value) * self._seconds.holding(value, layouts)
             self._values[value] = _Options(self._graph.add_node(costs), layouts)
         return self._values[value]
@@ -201,7 +240,7 @@ class _Problem:
             return held
         if key not in self._shared:
             now, may_sum = held.layouts[0], self._forecast.may_be_partial(value)
-            layouts = layouts_along(self._axis, self._mesh, value.shape, now, True, may_sum)
+            layouts = layouts_along(self._axes, self._mesh, value.shape, now, True, may_sum)
             self._shared[key] = _Options(self._graph.add_node(np.zeros(len(layouts))), layouts)
             self._connect(value, held, self._shared[key])
         return self._shared[key]

@@ -8,7 +8,8 @@ stays within what the user's specs imply:
 - What is stored stays split by its axes: results, stacks, stashes and the weights that a loop
   reads. Only a weight that had to be gathered anyway may be gathered early, as `Hoisting` allows.
 - A product that gathers a weight along the batch's axes is no conflict. Specs ask for FSDP so. Nor
-  is the gather of a bias, since nothing smaller could move.
+  is the gather of a bias, since nothing smaller could move. That of experts' weights is one, since
+  the tokens could go to them.
 - With a micro-batch loop, specs name a kind of parallelism, and FSDP's products stay as they are.
   Only what is connected to a conflict changes, so an all-reduce elsewhere stays one.
 """
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 from jaxpipe.ir.analysis import DisjointSets
 from jaxpipe.ir.control import stacked_results, uncarried_operands
+from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Constraint, Iteration, Scan
 from jaxpipe.ir.program import Op, Value
@@ -27,9 +29,12 @@ from jaxpipe.partitioner.hoisting import Hoisting, hoistable
 from jaxpipe.partitioner.inferred import Requests
 from jaxpipe.partitioner.scope import job_of
 
+GATHERS = "all_gather", "all_to_all"
+"""The moves that can be a conflict: those that take an axis off a dimension."""
+
 
 class Freedom(NamedTuple):
-    """What the solver may change along one axis.
+    """What the solver may change along one axis, or along several that move as one.
 
     Attributes:
       starts: The sites from which a change may spread.
@@ -55,26 +60,27 @@ class Conflicts:
 
     def __init__(self, forecast: Forecast, requests: Requests) -> None:
         self._forecast, self._requests = forecast, requests
-        self._known_rows: dict[str, set[Value]] = {}
+        self._known_rows: dict[Axes, set[Value]] = {}
 
-    def freedom(self, axis: str) -> Freedom | None:
-        """What is worth choosing anew along `axis`, or None if nothing is.
+    def freedom(self, axes: Axes) -> Freedom | None:
+        """What is worth choosing anew along `axes`, or None if nothing is.
 
         If only FSDP's weights move, all that is left to choose is whether they move inside a loop.
         """
-        forecast, is_batch_axis = self._forecast, axis in self._forecast.inferred.batch_axes
+        forecast, wanted = self._forecast, set(axes)
+        is_batch_axis = not wanted.isdisjoint(forecast.inferred.batch_axes)
         gathers, scattered = [], set()
         for site in forecast.sites:
             for value, move in site.moves:
-                if axis in move.axes and move.kind in ("all_gather", "all_to_all"):
+                if move.kind in GATHERS and wanted.issubset(move.axes):
                     gathers.append((site, value))
-                elif axis in move.axes and move.kind == "psum_scatter":
+                elif move.kind == "psum_scatter" and wanted.issubset(move.axes):
                     scattered.add(value)
         if not (gathers or scattered):
             return None
 
-        weights = self._split_weights(axis)
-        conflicts = [(x, v) for x, v in gathers if not self._is_expected(x, v, axis, weights)]
+        weights = self._split_weights(axes)
+        conflicts = [(x, v) for x, v in gathers if not self._is_expected(x, v, axes, weights)]
         invariants = scattered.union(value for _, value in gathers) & self._loop_invariants
         if not (conflicts or invariants):
             return None
@@ -106,36 +112,46 @@ class Conflicts:
                 found.update(site.results)
         return found
 
-    def _split_weights(self, axis: str) -> set[Value]:
-        """The weights that are stored split by `axis`, and their casts, slices and transposes."""
+    def _split_weights(self, axes: Axes) -> set[Value]:
+        """The weights that are stored split by `axes`, and their casts, slices and transposes."""
         forecast, weights = self._forecast, self._forecast.inferred.weights
-        found = {v for v in forecast.program.inputs if axis in forecast.held[v].sharded} & weights
+        found = {v for v in forecast.program.inputs if forecast.splitting(v, axes)} & weights
         for site in forecast.sites:
             if sources := found.intersection(site.operands):
                 largest = max(value.size for value in sources)
                 found.update(v for v in site.results if v in weights and v.size <= largest)
         return found
 
-    def _is_expected(self, site: Site, value: Value, axis: str, weights: Set[Value]) -> bool:
+    def _is_expected(self, site: Site, value: Value, axes: Axes, weights: Set[Value]) -> bool:
         """Whether nothing else could or should move in place of `value`, which `site` gathers."""
         if isinstance(site.op, Loop) and site.results[0] in site.op.sliced_inputs:
             return True  # A micro-batch is too short for the axis.
         if value not in weights or not site.computes:
             return False
         if site.is_product:
-            return not self._from_rows(axis).isdisjoint(site.operands)
+            meets_rows = not self._from_rows(axes).isdisjoint(site.operands)
+            return meets_rows and not self._is_split_by_expert(site, value, axes)
         return any(value.size < result.size for result in site.results)  # A scale or a bias.
 
-    def _from_rows(self, axis: str) -> set[Value]:
-        """What is computed from the inputs of the batch whose rows `axis` splits."""
-        if axis not in self._known_rows:
-            held = self._forecast.held
-            found = {v for v in self._requests.batch if v.ndim and axis in held[v].dims[0]}
+    def _is_split_by_expert(self, site: Site, weight: Value, axes: Axes) -> bool:
+        """Whether `axes` split a dimension of `weight` that all arrays of the product have."""
+        if site.rule is None:
+            return False
+        labels = *site.rule.operands, *site.rule.results
+        own, dims = labels[site.operands.index(weight)], self._forecast.held[weight].dims
+        split = [factor for factor, held in zip(own, dims, strict=True) if {*held} & {*axes}]
+        return any(factor in set(own).intersection(*labels) - {None} for factor in split)
+
+    def _from_rows(self, axes: Axes) -> set[Value]:
+        """What is computed from the inputs of the batch whose rows `axes` split."""
+        if axes not in self._known_rows:
+            held, wanted = self._forecast.held, set(axes)
+            found = {v for v in self._requests.batch if v.ndim and wanted & {*held[v].dims[0]}}
             for site in 2 * self._forecast.sites:  # A carry goes back to the start of a body.
                 if site.op and not found.isdisjoint(site.operands):
                     found.update(site.results)
-            self._known_rows[axis] = found
-        return self._known_rows[axis]
+            self._known_rows[axes] = found
+        return self._known_rows[axes]
 
     @cached_property
     def _loop_invariants(self) -> set[Value]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from jaxpipe.ir.analysis import only_sums
 from jaxpipe.ir.control import carried
-from jaxpipe.ir.layout import Layout, Sizes, ways
+from jaxpipe.ir.layout import Axes, Layout, Sizes, ways
 from jaxpipe.ir.loop import Loop, Result
 from jaxpipe.ir.ops import Cond, Iteration, JoinStack, Scan, ShardMap, SplitStack, While, XlaCall
 from jaxpipe.ir.partitioned import Partitioned
@@ -127,6 +127,10 @@ class Forecast:
 
     def runs(self, value: Value) -> int:
         return self.programs[self.home[value]]
+
+    def splitting(self, value: Value, axes: Axes) -> set[str]:
+        """Those of `axes` that split `value`."""
+        return set(axes).intersection(self.held[value].sharded)
 
     def job(self, value: Value, site: Site) -> Hashable:
         """The sites that read `value` share its reshards only if this is equal."""
