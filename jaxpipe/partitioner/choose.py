@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -121,37 +120,59 @@ def _reshard_seconds(
     sources: _Layouts,
     targets: _Layouts,
 ) -> np.ndarray:
-    sizes, table = dict(mesh), np.zeros((len(sources), len(targets)))
-    for (i, source), (j, target) in product(enumerate(sources), enumerate(targets)):
-        # Zeros around a part would make it a partial sum for free, but `localize` may gather it.
-        goal = target.with_partial(without(target.partial, source.sharded), target.combine)
-        for move in plan(*_simplified(shape, source, goal, sizes), sizes):
-            if move.sent:
-                devices = ways(move.axes, sizes)
-                nbytes = itemsize * move.sent / SENT[move.kind](devices)
-                table[i, j] += links.seconds(move.kind, whole_axes(move.axes), nbytes, devices)
+    table = np.zeros((len(sources), len(targets)))
+    for i, source in enumerate(sources):
+        part = source.local_shape(shape, dict(mesh))
+        for j, target in enumerate(targets):
+            table[i, j] = _change_seconds(links, mesh, itemsize, _change(part, source, target))
     return table
 
 
-def _simplified(
-    shape: tuple[int, ...], source: Layout, target: Layout, sizes: Sizes
-) -> tuple[tuple[int, ...], Layout, Layout]:
-    """A reshard that sends as much, and that many share, so that its moves are searched for once.
+class _Change(NamedTuple):
+    """What a reshard's time depends on. Many share one, so its moves are searched for once.
 
-    The dimensions whose axes change are sorted. A device's parts of the others become one.
+    Attributes:
+      dims: For each dimension whose axes change: those before, those after, and a part's length.
+      rest: The product of a part's other lengths.
+      before: The axes over which the array is partial at first, and how it combines.
+      after: Likewise at the end.
     """
-    changing, rest = [], 1
-    for before, after, length in zip(source.dims, target.dims, shape, strict=True):
+
+    dims: tuple[tuple[Axes, Axes, int], ...]
+    rest: int
+    before: tuple[Axes, str]
+    after: tuple[Axes, str]
+
+
+def _change(part: tuple[int, ...], source: Layout, target: Layout) -> _Change:
+    dims, rest = [], 1
+    for before, after, length in zip(source.dims, target.dims, part, strict=True):
         if before == after:
-            rest *= length // ways(before, sizes)
+            rest *= length
         else:
-            changing.append((before, after, length))
-    befores, afters, lengths = zip(*sorted(changing), ((), (), rest), strict=True)
-    return (
-        lengths,
-        Layout(befores, source.partial, source.combine),
-        Layout(afters, target.partial, target.combine),
-    )
+            dims.append((before, after, length))
+    ends = (source.partial, source.combine), (target.partial, target.combine)
+    return _Change(tuple(sorted(dims)), rest, *ends)
+
+
+@lru_cache(maxsize=1 << 15)
+def _change_seconds(
+    links: Links, mesh: tuple[tuple[str, int], ...], itemsize: int, change: _Change
+) -> float:
+    sizes = dict(mesh)
+    befores, afters, part = zip(*change.dims, ((), (), change.rest), strict=True)
+    shape = tuple(length * ways(axes, sizes) for length, axes in zip(part, befores, strict=True))
+    source, (partial, combine) = Layout(befores, *change.before), change.after
+    # Zeros around a part would make it a partial sum for free, but `localize` may gather it.
+    target = Layout(afters).with_partial(without(partial, source.sharded), combine)
+
+    seconds = 0.0
+    for move in plan(shape, source, target, sizes):
+        if move.sent:
+            devices = ways(move.axes, sizes)
+            nbytes = itemsize * move.sent / SENT[move.kind](devices)
+            seconds += links.seconds(move.kind, whole_axes(move.axes), nbytes, devices)
+    return seconds
 
 
 class _Options(NamedTuple):
