@@ -510,3 +510,19 @@ def test_each_layers_cache_is_its_own():
         strict=True,
     ):
         np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+@FORMS
+def test_the_last_of_equal_layers_spans_if_the_user_asks_for_it(plain):
+    def loss(params, batch):
+        x = 2 * batch["x"]
+        for w in params:
+            x = jnp.tanh(x @ w)
+        return jnp.mean((x - batch["y"]) ** 2)
+
+    params = [normal(i, 16, 16, scale=0.3) for i in range(7)]
+    args = loss, plain, params, regression(16, 16, 16), jp.make_mesh(pipe=2)
+    plan, _ = trains_alike(*args, span=True)
+    assert rolled_lengths(plan)[0]
+    heads = [chunk.weights for rank in plan.ranks for chunk in rank.chunks if chunk.spans]
+    assert heads == [("6",)] * 2

@@ -31,7 +31,7 @@ from jaxpipe.ir.rewrite import Builder, prune, select, without_aliases
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.cut.backward import tag_backward_ops
 from jaxpipe.passes.cut.choice import Choice, TooFewSegments, choose_cut, gives_counts
-from jaxpipe.passes.cut.ends import choose_with_ends
+from jaxpipe.passes.cut.ends import choose_with_ends, last_rolled_layers
 from jaxpipe.passes.cut.forward import forward_pass, mirrored_steps, weights_of_gradients
 from jaxpipe.passes.cut.graph import Graph, Origin, build_graph
 from jaxpipe.passes.cut.layers import unroll_outer_scans
@@ -64,6 +64,10 @@ def run(compilation: Compilation, dry_run: CompileDry) -> Compilation:
     def cut_loop(loop: Loop, how: Cut, placement: Placement) -> Sequence[Op]:
         kept = _without_unused_results(loop, used) if isinstance(loop, TracedLoop) else loop
         try:
+            if options.span is True and any(placement):
+                loss = _loss_of(compilation, kept, len(placement))
+                if layers := last_rolled_layers(_graph_of(compilation, loss, how)):
+                    kept = kept.with_bodies(peeled(loss.body, layers))
             while True:
                 loss = _loss_of(compilation, kept, len(placement))
                 graph = _graph_of(compilation, loss, how)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Cut, Span, compile_pattern
+from jaxpipe.ir.ops import Rolled
 from jaxpipe.passes.cut.choice import Choice
 from jaxpipe.passes.cut.graph import Graph, Node, Origin
 from jaxpipe.passes.cut.prices import Prices
@@ -79,6 +80,17 @@ def find_ends(graph: Graph, chunks: int) -> Ends:
         if is_lookup and node.weights and tables.issuperset(node.weights):
             front.add(i)
     return Ends(frozenset(front), frozenset(head))
+
+
+def last_rolled_layers(graph: Graph) -> dict[Rolled, set[int]]:
+    """The rolled layers that end a model without a head. Written out, they can be its head."""
+    heavy = [i for i, node in enumerate(graph.nodes) if _is_heavy(node)]
+    hidden, found = graph.ancestors(heavy), {}
+    for i in heavy:
+        node = graph.nodes[i]
+        if i not in hidden and isinstance(node.op, Rolled) and node.op.carries:
+            found[node.op] = set(node.layers)
+    return found
 
 
 def _is_heavy(node: Node) -> bool:
