@@ -278,3 +278,14 @@ def test_labelling_finds_the_cheapest_on_a_chain_and_on_a_ring(ring):
     found = graph.solve(around=set(range(6)))
     assert tuple(found.values()) == min(itertools.product(range(3), repeat=6), key=cost)
     assert not any(graph.solve(around=set()).values())
+
+
+def test_rounding_does_not_choose_between_equal_layouts():
+    """The first node gains by its label 1. For the four after it, either label is then as good."""
+    graph = CostGraph()
+    first = graph.add_node(np.array([5.0, 0.0]))
+    others = [graph.add_node(np.zeros(2)) for _ in range(4)]
+    graph.add_edge(first, others[0], np.array([[0.0, 1.0], [0.1 + 0.2, 0.3 - 1e-12]]))
+    for a, b in itertools.combinations(others, 2):
+        graph.add_edge(a, b, 1 - np.eye(2))
+    assert graph.solve({first}) == {first: 1} | dict.fromkeys(others, 0)

@@ -23,6 +23,9 @@ _PATIENCE = 3
 _MARGIN = 0.2
 """Costs are estimates. So a patch has to save this share of what its edges cost to begin with."""
 
+_PREFERENCE = 1e-3
+"""What a change of label costs by itself, as a share of the cheapest edge."""
+
 
 class CostGraph:
     """Nodes are numbered as they are added. The search does best if neighbours come close.
@@ -60,7 +63,7 @@ class CostGraph:
             labels[node] = _best(self.costs[node], self.edges[node], labels)
 
         core = CostGraph()
-        core.costs = dict(self.costs)
+        core.costs = self._with_ties_broken()
         core.edges = {node: dict(edges) for node, edges in self.edges.items()}
         eliminated = core._eliminate()
         proposed = dict(labels)
@@ -69,6 +72,19 @@ class CostGraph:
             proposed[node] = _best(costs, edges, proposed)
         self._adopt(proposed, labels, around, _MARGIN)
         return labels
+
+    def _with_ties_broken(self) -> dict[int, np.ndarray]:
+        """The nodes' costs, with a slight preference for label 0.
+
+        Rows and columns may serve a loop equally well. If rounding chose between them, its first
+        half could get one and its second half the other, with a reshard at each border.
+        """
+        tables = [table for edges in self.edges.values() for table in edges.values()]
+        least = min((table[table > 0].min() for table in tables if table.any()), default=0.0)
+        found = {}
+        for node, costs in self.costs.items():
+            found[node] = costs + _PREFERENCE * least * (np.arange(len(costs)) > 0)
+        return found
 
     def _eliminate(self) -> list[tuple[int, np.ndarray, dict[int, np.ndarray]]]:
         """Removes nodes with at most two neighbours. Returns each, with its costs and edges."""
