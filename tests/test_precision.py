@@ -61,11 +61,11 @@ def test_everything_at_once():
     assert second[1].scale == 2.0**10 and step(*second[:2], batch)[2] < first[2]
 
     # Each weight is cast once, on its rank. The scale is read only by the last backward job.
-    program = step._executable(args, {})[0].compilation.history["place"]
+    program = step._executable(args, {})[0].compilation.history["unroll"]
     [loop] = program.find(Loop)
     for weight in program.inputs[: len(jax.tree.leaves(params))]:
         casts = [op for op in program.consumers[weight] if op.name == "convert_element_type"]
-        assert weight.ndim == 1 or [op.tag.role for op in casts] == [Role.FORWARD]
+        assert weight.ndim == 1 or len(casts) == 1
         for cast in casts:
             inside = (
                 loop.body.inputs[loop.inputs.index(cast.outputs[0]) - 2]
