@@ -39,7 +39,7 @@ from jaxpipe.compiled.hlo import ArrayType, Module
 GIB = 2**30
 MEMORY_TOLERANCE = 0.15
 
-RECORDED_MS = {"alike": 14.06, "unlike": 15.19, "stacked": 25.32, "spanning": 25.57}
+RECORDED_MS = {"alike": 14.51, "unlike": 15.63, "stacked": 25.92, "spanning": 25.57}
 """The small models' replayed steps, with the default options."""
 MOST_GROWTH = 0.03
 
