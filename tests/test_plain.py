@@ -603,6 +603,30 @@ def test_an_evaluation_beside_the_gradient_is_cut_as_it_is(microbatches):
     assert len(step.plan(*args).loops) == 2 and not step.plan(*args).moved
 
 
+def test_an_evaluation_gets_its_own_loop_although_the_layers_have_no_products():
+    def loss_fn(scales, x):
+        for scale in scales[:-1]:
+            x = jp.boundary(jnp.sin(x * scale))
+        return jnp.mean(x @ scales[-1])
+
+    def step(scales, x):
+        return jax.grad(loss_fn)(scales, x), loss_fn(scales, x)
+
+    args = [jnp.linspace(1, i, 8) for i in range(4)], regression(8)["x"]
+    step, _ = check(step, jp.make_mesh(pipe=2), *args, microbatches=2, cut=[1, 3])
+    assert len(step.plan(*args).loops) == 2
+
+
+def test_a_cond_may_depend_on_a_sum_beside_those_that_each_rank_has_for_itself():
+    def step(params, batch, table):
+        grads = jax.grad(mlp_loss)(params, batch)
+        total = jnp.sum(batch["y"])  # Its all-reduce is over the same axis as the gradients'.
+        return grads, lax.cond(total < 1e9, lambda: table @ table, lambda: table)
+
+    mesh, args = jp.make_mesh(pipe=2, data=2), (mlp([8] * 5), regression(8), jnp.tri(8))
+    check(step, mesh, *args, microbatches=2, in_specs=(None, P("data"), P("pipe")))
+
+
 def test_narrow_gradients_are_summed_in_float32():
     # In bfloat16, adding ones stops at 256.
     def loss_fn(w, x):

@@ -31,10 +31,11 @@ def for_later_loops(program: Program, sorting: Sorting) -> set[Op]:
             read = {runs.find(value) for value in op.inputs if sorting.kinds[value] is RowKind.ROWS}
             waiting |= read - set(map(runs.find, ancestors(program.ops, late)))
 
-    depths: Counter[Op] = Counter()  # How many forward products each run has.
+    depths: Counter[Op] = Counter()  # How many forward ops of each run multiply or read a weight.
     for op in looped:
         if (run := runs.find(op)) not in waiting:
-            is_layer = op.holds(Trait.PRODUCT) and op not in sorting.backward
+            has_weight = any(v.ndim and sorting.kinds[v] is RowKind.WEIGHT for v in op.inputs)
+            is_layer = (has_weight or op.holds(Trait.PRODUCT)) and op not in sorting.backward
             depths[run] += op.trips if is_layer else 0
     deepest = max(depths.values(), default=0)
     models = [run for run, depth in depths.items() if depth > max(deepest / 2, 1)]

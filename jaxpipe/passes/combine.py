@@ -33,7 +33,8 @@ memory, so a single bucket for all of them would undo that.
 def run(compilation: Compilation) -> Compilation:
     program = _bucket(compilation.program, _SHARES, by_job=False)
     program = program.replacing(Loop, _merge_spanning_sums)
-    return compilation.with_program(program.with_ops(_merge_sums(program.ops)))
+    ops = _merge_sums(program.ops, compilation.target.pipe_axis)
+    return compilation.with_program(program.with_ops(ops))
 
 
 def _merge_spanning_sums(loop: Loop) -> Loop:
@@ -45,8 +46,12 @@ def _merge_spanning_sums(loop: Loop) -> Loop:
     return replace(loop, bodies=(loop.body.with_ops(ops),))
 
 
-def _merge_sums(given: Sequence[Op]) -> list[Op]:
-    """Delays each all-reduce until nothing else can run, and then merges those that wait."""
+def _merge_sums(given: Sequence[Op], pipe_axis: str | None = None) -> list[Op]:
+    """Delays each all-reduce until nothing else can run, and then merges those that wait.
+
+    Sums that differ along `pipe_axis` travel apart from the others. The checks for hangs follow
+    whole arrays, and must see that a sum which decides a `cond` is the same on all ranks.
+    """
     rounds: dict[int, tuple[list[Op], list[Op]]] = defaultdict(lambda: ([], []))
     ready: dict[Value, int] = {}
     for op in given:
@@ -60,8 +65,18 @@ def _merge_sums(given: Sequence[Op]) -> list[Op]:
     for turn in sorted(rounds):
         others, sums = rounds[turn]
         ops += others
-        ops += [_merge(bucket) for group in _alike(sums) for bucket in _buckets(group, _BUCKET)]
+        differing = [op for op in sums if _differs(op.outputs[0], pipe_axis)]
+        equal = [op for op in sums if not _differs(op.outputs[0], pipe_axis)]
+        for group in (*_alike(equal), *_alike(differing)):
+            ops += map(_merge, _buckets(group, _BUCKET))
     return ops
+
+
+def _differs(value: Value, pipe_axis: str | None) -> bool:
+    layout = value.layout
+    if pipe_axis is None or layout is None:
+        return False
+    return layout.rank is not None or pipe_axis in (*layout.sharded, *layout.partial)
 
 
 def _bucket(program: Program, shares: float, by_job: bool) -> Program:
