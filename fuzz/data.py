@@ -29,7 +29,8 @@ def weights(case: Case) -> tuple[Any, Any]:
         own = shape
         if "layers" in path:
             own = shape[len(case.model.layers[int(path.split("/")[2])].stack) :]
-        scale = max(own[-2], 1) ** -0.5 if len(own) > 1 else 0.3
+        # Larger weights in the narrowest layers would let a repeated one overflow in a step.
+        scale = max(own[-2], 4) ** -0.5 if len(own) > 1 else 0.3
         scale = 0.8 if path == "params/embed" else scale
         leaves[path] = np.asarray(rng.normal(0, scale, shape), "float32")
     tree = nested(leaves)
