@@ -65,7 +65,11 @@ def test_everything_at_once():
     [loop] = program.find(Loop)
     for weight in program.inputs[: len(jax.tree.leaves(params))]:
         casts = [op for op in program.consumers[weight] if op.name == "convert_element_type"]
-        assert weight.ndim == 1 or len(casts) == 1
+        if weight.ndim > 1:
+            [cast] = casts
+            assert program.ops.index(cast) < program.ops.index(loop)
+            # Under remat, the last chunk's forward ops run in its backward job.
+            assert cast.tag.role is (Role.BACKWARD if cast.tag.chunk == 3 else Role.FORWARD)
         for cast in casts:
             inside = (
                 loop.body.inputs[loop.inputs.index(cast.outputs[0]) - 2]
