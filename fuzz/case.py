@@ -109,6 +109,8 @@ class Case:
     """What the cut and the schedule are chosen for. The step runs on CPUs all the same."""
     slow_network: bool
     """Whether that hardware has a node for each rank, far apart, so that hand-offs are split."""
+    as_on_gpus: bool
+    """Whether the CPUs run the form of the program that GPUs get."""
     span: bool | str
     layout: str
     specs_as_rules: bool

@@ -4,11 +4,13 @@ import os
 import time
 import traceback
 import warnings
+from contextlib import nullcontext
 
 import jaxpipe as jp
 from fuzz import cpus, gpus, refusals
 from fuzz.case import Case
 from fuzz.compare import Mismatch
+from fuzz.forms import programs_as_on
 from fuzz.verdicts import NeedsDevice, Outcome
 
 
@@ -16,8 +18,9 @@ def judge(case: Case, platform: str) -> Outcome:
     """On "cpu" the case is run, and for "gpu" it is only compiled."""
     outcome = Outcome(case.seed, "ok", jaxpipe=os.path.dirname(jp.__file__))
     start = time.process_time()
+    form = programs_as_on("gpu") if case.as_on_gpus and platform == "cpu" else nullcontext()
     try:
-        with warnings.catch_warnings(action="ignore", category=jp.JaxpipeWarning):
+        with form, warnings.catch_warnings(action="ignore", category=jp.JaxpipeWarning):
             _try(case, platform, outcome)
     except Mismatch as mismatch:
         outcome.verdict, outcome.detail = "mismatch", str(mismatch)

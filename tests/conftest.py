@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from dataclasses import replace
+from contextlib import ExitStack
 
 # The tests' programs are tiny, so compiling them is all of their time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -10,7 +10,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import jax
 import pytest
 
-from jaxpipe.target.platform import Platform
+from fuzz.forms import programs_as_on
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -27,14 +27,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def emit_for(monkeypatch):
+def emit_for():
     """Makes steps use another platform's form of the loop: its guards, buffers and hand-offs."""
-
-    def use(name):
-        platform = replace(Platform.named(name), name=jax.default_backend())
-        monkeypatch.setattr(Platform, "named", lambda _: platform)
-
-    return use
+    with ExitStack() as forms:
+        yield lambda name: forms.enter_context(programs_as_on(name))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -222,10 +222,8 @@ def test_an_accelerators_form_of_the_loop_gives_the_same(schedule, platform, emi
     step, _ = check_gradient(loss_fn, mesh, params, batch, schedule=schedule)
     plan = loop_of(step, params, batch).plan
     assert plan.accumulators
-    assert {type(end) for ends in plan.streamed.values() for end in ends.values()} == {
-        Added,
-        Stored,
-    }
+    streamed = {type(end) for ends in plan.streamed.values() for end in ends.values()}
+    assert streamed == ({Added, Stored} if platform == "tpu" else set())  # A GPU's job has no scan.
 
 
 @pytest.mark.parametrize("stacks", [False, True])

@@ -18,6 +18,10 @@ _DISABLED_PASSES = "xla_disable_hlo_passes"
 _FOR_GPUS: dict[str, Any] = {
     # Puts kernels between a collective's start and its end. Only some chips have it by default.
     "xla_gpu_enable_latency_hiding_scheduler": True,
+    # cuBLAS adds a gradient to its accumulator as it makes it. Triton's kernels take another pass.
+    "xla_gpu_enable_triton_gemm": False,
+    # To merge matmuls, XLA would join their weights in every job, and add their gradients apart.
+    "xla_gpu_dot_merger_threshold_mb": 0,
     # Past a limit of its own, XLA would compute products again, and the plan would be wrong.
     _DISABLED_PASSES: "rematerialization",
 }

@@ -8,6 +8,10 @@ rolled. The layers still share their body, so later passes work on that once. La
 small weights are written out, so that the combine pass can merge those collectives. So are a
 model's layers outside a pipeline, or the plan would count residuals that XLA never stores.
 
+On GPUs, the scans over layers in a pipeline's jobs are unrolled too. A matmul there can't read a
+slice of a stack without a copy of it, nor add a gradient to one. Those stacks are real, so they are
+taken apart before they are gathered, and their gradients are joined once they are reduced.
+
 It needs a partitioned program, and leaves one without `Rolled` ops. An op that can't run layer by
 layer, such as a reduction over the layers, gets a real stack.
 """
@@ -18,23 +22,39 @@ from functools import partial
 
 from jaxpipe.ir.layout import Layout
 from jaxpipe.ir.loop import Loop, Pipeline, Result
-from jaxpipe.ir.ops import Alias, Barrier, Layer, Rolled
+from jaxpipe.ir.ops import Alias, Barrier, Layer, Rolled, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune
+from jaxpipe.ir.traits import Trait
+from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.partitioner.scope import layout_of
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.rolling.divide import inline_layer
-from jaxpipe.rolling.stacks import along_layers, rolled_stacks, stack, stacks_of, unstack
+from jaxpipe.rolling.stacks import (
+    along_layers,
+    related_stacks,
+    rolled_stacks,
+    stack,
+    stacks_of,
+    unstack,
+)
 from jaxpipe.sharding.ops import Reshard
 from jaxpipe.sharding.reshards import Move
 
 _SMALL = 2**20
 """Bytes. A collective of this size takes mostly latency."""
 
+_MOST_LAYERS = 160
+"""A scan that is longer than this stays a scan, since XLA would take minutes over its layers."""
+
 
 def run(compilation: Compilation) -> Compilation:
     program = compilation.program
-    if not (stacks := rolled_stacks(program)):
+    stacks = rolled_stacks(program)
+    if compilation.target.platform.adds_in_products:
+        program, scanned = _with_scans_rolled(program)
+        stacks |= scanned
+    if not stacks:
         return compilation
     unroller = _Unroller(program, stacks, loop=None)
     unroller.unstack(program.inputs, Tag())
@@ -42,6 +62,35 @@ def run(compilation: Compilation) -> Compilation:
         unroller.add(op)
     outputs = [unroller.whole(value, program.tag_of(value)) for value in program.outputs]
     return compilation.with_program(prune(unroller.builder.program(program.inputs, outputs)))
+
+
+def _with_scans_rolled(program: Program) -> tuple[Program, set[Value]]:
+    """`program` with `Rolled` ops for its pipelines' scans over layers, and those ops' stacks."""
+    roots: list[Value] = []
+
+    def rolled(loop: Pipeline) -> Pipeline:
+        new = {scan: scan.specialized(Rolled, name=Rolled.name) for scan in _over_layers(loop)}
+        roots.extend(value for op in new.values() for value in stacks_of(op))
+        return loop.with_bodies(loop.body.with_ops([new.get(op, op) for op in loop.body.ops]))
+
+    program = program.replacing(Pipeline, rolled)
+    # Outside the loops only collectives go by layers. The optimizer keeps its stacks.
+    ops = [op for op in program.ops if isinstance(op, Reshard | Barrier | Loop)]
+    ops += [op for loop in program.find(Loop) for op in loop.body.ops]
+    return program, related_stacks(roots, ops)
+
+
+def _over_layers(loop: Loop) -> list[Scan]:
+    """The scans with matmuls that read a stack of weights, or make the gradient of one."""
+    weights = forms_of_weights(loop.body, loop.shared_inputs)
+    gradients = {result.inputs[0] for result in loop.results[loop.first_gradient :]}
+    found = []
+    for op in loop.body.ops:
+        if type(op) is Scan and op.holds(Trait.PRODUCT) and 0 < op.length <= _MOST_LAYERS:
+            reads_weights = not weights.isdisjoint(op.stacked_inputs)
+            if reads_weights or not gradients.isdisjoint(op.outputs[op.carries :]):
+                found.append(op)
+    return found
 
 
 class _Unroller:
@@ -78,24 +127,33 @@ class _Unroller:
             self.builder.add(unstack(value, self.define(value), _where(value, maker)))
 
     def add(self, op: Op) -> None:
-        is_stack = [value in self._stacks for value in (*op.inputs, *op.outputs)]
-        regroups = along_layers(op, "stack", "unstack", "split", "concatenate")
+        has_stacks = any(value in self._stacks for value in (*op.inputs, *op.outputs))
         if isinstance(op, Loop):
             self._add_loop(op)
         elif isinstance(op, Rolled):
             self._add_rolled(op)
-        elif isinstance(op, Barrier) or not any(is_stack):
+        elif isinstance(op, Barrier) or not has_stacks:
             inputs = [layer for value in op.inputs for layer in self.layers(value)]
             outputs = [layer for value in op.outputs for layer in self.define(value)]
             self.builder.add(op.rewired(inputs, outputs, op.tag))
-        elif regroups and is_stack[-1 if op.name == "stack" else 0]:
+        elif self._only_regroups(op):
             self._regroup(op)
-        elif stacks_of(op) or (isinstance(op, Result) and all(is_stack)):
+        elif self._goes_by_layers(op):
             self._add_for_each_layer(op)
         else:
             inputs = [self.whole(value, op.tag) for value in op.inputs]
             self.builder.add(op.rewired(inputs, op.outputs, op.tag))
             self.unstack(op.outputs, op.tag)
+
+    def _only_regroups(self, op: Op) -> bool:
+        if along_layers(op, "stack", "unstack"):
+            return (op.outputs if op.name == "stack" else op.inputs)[0] in self._stacks
+        are_stacks = all(value in self._stacks for value in (*op.inputs, *op.outputs))
+        return are_stacks and along_layers(op, "split", "concatenate")
+
+    def _goes_by_layers(self, op: Op) -> bool:
+        arrays = (*op.inputs, *op.outputs) if isinstance(op, Result) else stacks_of(op)
+        return bool(arrays) and all(value in self._stacks for value in arrays)
 
     def _regroup(self, op: Op) -> None:
         """`op` only says which layers make up a stack, so its readers can take those directly."""

@@ -89,6 +89,11 @@ def rolled_stacks(program: Program) -> set[Value]:
             roots += stacks_of(op)
         elif isinstance(op, Regrouping):
             roots += op.inputs if op.name == "unstack" else op.outputs
+    return related_stacks(roots, ops)
+
+
+def related_stacks(roots: Sequence[Value], ops: Sequence[Op]) -> set[Value]:
+    """`roots`, and the stacks that `ops` make of them or make them of, a layer at a time."""
     if not roots:
         return set()
     sets, members = DisjointSets(), set(roots)

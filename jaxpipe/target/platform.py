@@ -36,6 +36,8 @@ class Platform:
         are made.
       guards_with_while: Whether a job's guard must be a `while_loop` of no trips or one, because a
         `cond` would copy the stashes.
+      adds_in_products: Whether a matmul can add its result to an array, as cuBLAS does, if both
+        that and its operands are whole arrays. Layers in a job then get arrays of their own.
       fixes_buffer_layouts: Whether a buffer's order in memory must be stated, because the compiler
         would choose one for each job and copy the buffer between them.
       uses_nccl: Whether collectives run on NCCL's communicators, or on RCCL's.
@@ -51,6 +53,7 @@ class Platform:
     fuses_products: bool = False
     lends_results: bool = True
     guards_with_while: bool = False
+    adds_in_products: bool = False
     fixes_buffer_layouts: bool = False
     uses_nccl: bool = False
     checks_compiled: bool = True
@@ -77,7 +80,7 @@ class Platform:
             )
         name = "cuda" if name == "gpu" else name
         is_gpu = name in ("cuda", "rocm")
-        return Platform(name, guards_with_while=is_gpu, uses_nccl=is_gpu)
+        return Platform(name, guards_with_while=is_gpu, adds_in_products=is_gpu, uses_nccl=is_gpu)
 
     @staticmethod
     def of(device: Any) -> "Platform":

@@ -9,6 +9,7 @@ that costs every job passes over memory, so there it is done only if the step mi
 
 from jaxpipe.backend.cpu import adapt_to_cpus
 from jaxpipe.backend.estimates import peak_bytes
+from jaxpipe.backend.gpu import adapt_to_gpus
 from jaxpipe.backend.tick_plan import plan_ticks
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.backend.tpu import adapt_to_tpus
@@ -26,6 +27,8 @@ def run(compilation: Compilation) -> Compilation:
         program = adapt_to_cpus(program, target.pipe_axis)
     if target.platform.fuses_products:
         program = adapt_to_tpus(program)
+    if target.platform.adds_in_products:
+        program = adapt_to_gpus(program)
 
     def lowered(saves_memory: bool) -> Program:
         def lower(loop: Pipeline) -> TickLoop:
