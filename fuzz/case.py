@@ -107,6 +107,8 @@ class Case:
     cut: str | list[int] | dict[str, int]
     hardware: str | None
     """What the cut and the schedule are chosen for. The step runs on CPUs all the same."""
+    no_latency: bool
+    """Whether that hardware has none, so that small arrays are split as large ones would be."""
     slow_network: bool
     """Whether that hardware has a node for each rank, far apart, so that hand-offs are split."""
     as_on_gpus: bool

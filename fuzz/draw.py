@@ -23,6 +23,7 @@ OPTIONS: dict[str, dict] = {
     "state_in_host": {False: 7, True: 1},
     "hardware": {None: 2, "h100": 1, "v5p": 1},
     "as_on_gpus": {False: 3, True: 2},
+    "no_latency": {False: 1, True: 2},
     "slow_network": {False: 1, True: 1},
     "span": {"auto": 1, False: 1, True: 2},
     "donate": {False: 1, True: 1},

@@ -181,10 +181,16 @@ def _zero(case: Case) -> dict[str, Any]:
 
 
 def _hardware(case: Case) -> Any:
-    if not (case.hardware and case.slow_network):
+    if not (case.hardware and (case.slow_network or case.no_latency)):
         return case.hardware
+    hardware = jp.Hardware.named(case.hardware)
+    if case.no_latency:
+        latencies = {"kernel_latency": 0, "link_latency": 0, "network_latency": 0}
+        hardware = replace(hardware, tile=1, wave=1, **latencies)
+    if not case.slow_network:
+        return hardware
     rank = math.prod(size for axis, size in case.mesh.items() if axis != "pipe")
-    return replace(jp.Hardware.named(case.hardware), node_size=rank, network_bandwidth=1e6)
+    return replace(hardware, node_size=rank, network_bandwidth=1e6)
 
 
 def _specs(case: Case, argument: str) -> Any:

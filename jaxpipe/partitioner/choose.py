@@ -11,54 +11,48 @@ gather out of a loop. `conflicts.py` limits the choices, and `labelling.py` find
 
 One turn for each axis can fall short. Rows that are split as P(("a", "b")) gain little until both
 axes have moved, and an axis may have settled beside another that then left. Those get a turn more.
+Last, `sequence.py` splits the work that tensor parallelism would have each device repeat.
 """
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxpipe.ir.layout import Axes, Layout, Sizes, ways
-from jaxpipe.ir.program import Op, Program, Value
-from jaxpipe.ir.sub_axes import whole_axes
+from jaxpipe.ir.layout import Axes, Layout
+from jaxpipe.ir.program import Program, Value
 from jaxpipe.partitioner.conflicts import GATHERS, Conflicts, Freedom
 from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.labelling import CostGraph
+from jaxpipe.partitioner.seconds import Seconds
+from jaxpipe.partitioner.sequence import may_split_tokens, split_tokens
 from jaxpipe.partitioner.spanning import split_spanning_chunks
 from jaxpipe.sharding.alternatives import layouts_along, solutions_along
-from jaxpipe.sharding.reshards import plan, without
 from jaxpipe.sharding.solver import Solution
-from jaxpipe.target.links import SENT, Links
 from jaxpipe.target.timer import Timer
-
-_FUSED = 0.3
-"""A cheap op shares its kernel with others, and takes about this share of its time alone."""
-
-_HOLDING = 0.1
-"""Holding a value costs this share of writing it, so that of equal layouts the smaller wins."""
-
-_Layouts = tuple[Layout, ...]
 
 
 def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) -> Inferred:
-    """The layouts for `program`. They differ from propagation's `seeds` only around conflicts."""
+    """The layouts for `program`. They differ from `seeds` only around conflicts and all-reduces."""
     is_settled = not seeds.dims or all_agree(program, seeds, requests)
+    splits_tokens = may_split_tokens(seeds, requests, timer)
     seeds = split_spanning_chunks(program, seeds, requests.pipe_axis)
-    if is_settled:
+    if is_settled and not splits_tokens:
         return seeds
     forecast = Forecast(program, seeds, requests, timer.links.sizes)
-    conflicts, seconds = Conflicts(forecast, requests), _Seconds(timer, seeds.sizes)
+    conflicts, seconds = Conflicts(forecast, requests), Seconds(timer, seeds.sizes)
     changed: dict[Site, Axes] = {}
     has_hoisted = False
-    for axes in _turns(forecast, changed):
+    for axes in () if is_settled else _turns(forecast, changed):
         if requests.pipe_axis not in axes and (freedom := conflicts.freedom(axes)):
             before = {value: forecast.splitting(value, axes) for value in freedom.stored}
             changed |= dict.fromkeys(_Problem(forecast, axes, freedom, seconds).solve(), axes)
             has_hoisted |= any(old - forecast.splitting(v, axes) for v, old in before.items())
+    if splits_tokens:
+        changed |= split_tokens(forecast, conflicts.fixed, seconds)
 
     chosen = {value for site in changed for value in site.values} - conflicts.fixed
     dims = {**seeds.dims, **{value: forecast.held[value].dims for value in chosen}}
@@ -84,102 +78,11 @@ def _turns(forecast: Forecast, changed: Mapping[Site, Axes]) -> Iterator[Axes]:
     yield from dict.fromkeys(again)
 
 
-class _Seconds:
-    """The time model, asked about one op or one reshard at a time."""
-
-    def __init__(self, timer: Timer, sizes: Sizes) -> None:
-        self._timer, self._sizes = timer, sizes
-        self._ops: dict[Hashable, float] = {}
-
-    def running(self, op: Op, factors: Hashable, solutions: Sequence[Solution]) -> np.ndarray:
-        """One run of `op`, whose rule has `factors`, under each of `solutions`."""
-        key = op.name, factors, *(value.type for value in (*op.inputs, *op.outputs))
-        if key not in self._ops:
-            alone = Program(tuple(dict.fromkeys(op.inputs)), (op,), op.outputs)
-            seconds = max(self._timer.seconds(alone) - self._timer.hardware.kernel_latency, 0.0)
-            self._ops[key] = seconds if op.is_expensive else _FUSED * seconds
-        parts = [ways(sum(each.split.values(), ()), self._sizes) for each in solutions]
-        return self._ops[key] / np.array(parts)
-
-    def holding(self, value: Value, layouts: _Layouts) -> np.ndarray:
-        parts = [ways(layout.sharded, self._sizes) for layout in layouts]
-        return _HOLDING * self._timer.memory_seconds(value.nbytes) / np.array(parts)
-
-    def resharding(self, value: Value, sources: _Layouts, targets: _Layouts) -> np.ndarray:
-        """A table of the collectives' time from each of `sources` to each of `targets`."""
-        mesh, links = tuple(self._sizes.items()), self._timer.links
-        return _reshard_seconds(links, mesh, value.shape, value.itemsize, sources, targets)
-
-
-@lru_cache(maxsize=1 << 13)
-def _reshard_seconds(
-    links: Links,
-    mesh: tuple[tuple[str, int], ...],
-    shape: tuple[int, ...],
-    itemsize: int,
-    sources: _Layouts,
-    targets: _Layouts,
-) -> np.ndarray:
-    table = np.zeros((len(sources), len(targets)))
-    for i, source in enumerate(sources):
-        part = source.local_shape(shape, dict(mesh))
-        for j, target in enumerate(targets):
-            table[i, j] = _change_seconds(links, mesh, itemsize, _change(part, source, target))
-    return table
-
-
-class _Change(NamedTuple):
-    """What a reshard's time depends on. Many share one, so its moves are searched for once.
-
-    Attributes:
-      dims: For each dimension whose axes change: those before, those after, and a part's length.
-      rest: The product of a part's other lengths.
-      before: The axes over which the array is partial at first, and how it combines.
-      after: Likewise at the end.
-    """
-
-    dims: tuple[tuple[Axes, Axes, int], ...]
-    rest: int
-    before: tuple[Axes, str]
-    after: tuple[Axes, str]
-
-
-def _change(part: tuple[int, ...], source: Layout, target: Layout) -> _Change:
-    dims, rest = [], 1
-    for before, after, length in zip(source.dims, target.dims, part, strict=True):
-        if before == after:
-            rest *= length
-        else:
-            dims.append((before, after, length))
-    ends = (source.partial, source.combine), (target.partial, target.combine)
-    return _Change(tuple(sorted(dims)), rest, *ends)
-
-
-@lru_cache(maxsize=1 << 15)
-def _change_seconds(
-    links: Links, mesh: tuple[tuple[str, int], ...], itemsize: int, change: _Change
-) -> float:
-    sizes = dict(mesh)
-    befores, afters, part = zip(*change.dims, ((), (), change.rest), strict=True)
-    shape = tuple(length * ways(axes, sizes) for length, axes in zip(part, befores, strict=True))
-    source, (partial, combine) = Layout(befores, *change.before), change.after
-    # Zeros around a part would make it a partial sum for free, but `localize` may gather it.
-    target = Layout(afters).with_partial(without(partial, source.sharded), combine)
-
-    seconds = 0.0
-    for move in plan(shape, source, target, sizes):
-        if move.sent:
-            devices = ways(move.axes, sizes)
-            nbytes = itemsize * move.sent / SENT[move.kind](devices)
-            seconds += links.seconds(move.kind, whole_axes(move.axes), nbytes, devices)
-    return seconds
-
-
 class _Options(NamedTuple):
     """A node of the graph, and the layout that each of its labels gives to one value."""
 
     number: int
-    layouts: _Layouts
+    layouts: tuple[Layout, ...]
 
 
 class _Problem:
@@ -188,7 +91,7 @@ class _Problem:
     Each value and each site is a node of a graph, and its present choice is its label 0.
     """
 
-    def __init__(self, forecast: Forecast, axes: Axes, freedom: Freedom, seconds: _Seconds) -> None:
+    def __init__(self, forecast: Forecast, axes: Axes, freedom: Freedom, seconds: Seconds) -> None:
         self._forecast, self._axes, self._freedom, self._seconds = forecast, axes, freedom, seconds
         self._mesh = tuple(forecast.inferred.sizes.items())
         self._graph = CostGraph()
@@ -245,7 +148,7 @@ class _Problem:
         """The node for the layout in which `value` is held."""
         if value not in self._values:
             freedom, now = self._freedom, self._forecast.held[value]
-            layouts: _Layouts = (now,)
+            layouts: tuple[Layout, ...] = (now,)
             if value in freedom.free:
                 may_grow = value not in freedom.stored or value in freedom.gatherable
                 may_sum = self._forecast.may_be_partial(value)

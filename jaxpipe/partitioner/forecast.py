@@ -88,18 +88,19 @@ class Forecast:
       loop_bodies: The bodies of micro-batch loops.
       sum_carries: The carries that a scan only adds to, as they enter its body and as they leave.
       over_ranks: The values that a spec splits over the pipe axis. They are taken to be whole.
+      terms: The terms of the weights' gradients in loops, which are reduced once in a step.
     """
 
     def __init__(self, program: Program, inferred: Inferred, requests: Requests, mesh: Sizes):
         self.program, self.inferred, self._mesh = program, inferred, mesh
-        self._pipe = requests.pipe_axis
+        self.pipe_axis = requests.pipe_axis
         self.programs: dict[Program, int] = defaultdict(int)
         self.sum_carries: set[Value] = set()
         self._count_runs(program, 1)
         self.loop_bodies = {loop.body for loop in program.find(Loop)}
         self.home = {v: each for each in self.programs for v in (*each.inputs, *each.producers)}
         self._outputs = {value for each in self.programs for value in each.outputs}
-        self._terms = gradient_terms(program)
+        self.terms = gradient_terms(program)
         self._stacked: set[Value] = set()
         for loop in program.find(Loop):
             pairs = zip(loop.outputs, loop.reductions, strict=True)
@@ -171,9 +172,9 @@ class Forecast:
         if op and (solution := self._special(op, held, goals[0])):
             rule = None
         elif op and rule:
-            groups = exact_groups(rule, op, self.home[results[0]], self._terms)
+            groups = exact_groups(rule, op, self.home[results[0]], self.terms)
             rule = rule if groups == rule.linear else replace(rule, linear=groups)
-            if op.name == "convert_element_type" and results[0] in self._terms:
+            if op.name == "convert_element_type" and results[0] in self.terms:
                 goals = [_with_sums_of(goals[0], held[0])]  # It is reduced after the loop.
             solution = solve(
                 rule,
@@ -181,7 +182,7 @@ class Forecast:
                 _arrays(operands, held),
                 _arrays(results, goals),
                 tuple(sizes.items()),
-                None if op in self._spanning else self._pipe,
+                None if op in self._spanning else self.pipe_axis,
                 all(map(self.may_be_partial, results)),
                 op.is_expensive,
             )
@@ -228,7 +229,7 @@ class Forecast:
         """The layouts in which an op without a rule reads its operands."""
         if isinstance(op, ShardMap):
             layouts, _ = manual_layouts(op, self._mesh)
-            return [refined_layout(x.without(self._pipe), self.inferred.sizes) for x in layouts]
+            return [refined_layout(x.without(self.pipe_axis), self.inferred.sizes) for x in layouts]
         return [Layout.replicated(value.ndim) for value in op.inputs]
 
     def _fixed(

@@ -29,8 +29,8 @@ _GPU: HardwareFields = {
     "communicator_memory": 0.7 * GIB,  # As measured on A100s in NVIDIA/nccl#964.
 }
 
-_HOPPER = _GPU | {"float8_speed": 2.0, "host_bandwidth": 50e9}
-"""And later ones: 8-bit floats, and PCIe 5."""
+_HOPPER = _GPU | {"float8_speed": 2.0, "host_bandwidth": 50e9, "overlap": 0.85}
+"""And later ones: 8-bit floats, and PCIe 5. A collective slows the kernels beside it by 15%."""
 
 _SWITCHED = _HOPPER | {"communicator_memory": 0.8 * GIB}
 """The eight of a 3-axis pipeline then take the 7 GB that verl-project/verl#6408 found on H100s."""
