@@ -176,10 +176,12 @@ def test_remat_offloads_in_a_loop_that_is_not_pipelined(plain):
     assert step.plan(*args).host.copied == 2 * LAYERS * 2 * ROWS * HIDDEN * 4
 
 
-def test_remat_says_that_it_offloads_nothing_without_a_loop():
-    loss, args = model()
+def test_remat_offloads_only_from_equal_layers_without_a_loop():
+    loss, (layers, x) = model(microbatches=2)
+    step, _ = check(jax.grad(loss), jp.make_mesh(data=1), layers, x, remat=NAMED)
+    assert step.plan(layers, x).host.copied > 0
     with pytest.warns(jp.JaxpipeWarning, match="remat offloads nothing"):
-        jp.parallelize(AbstractMesh((1,), ("data",)), remat=DOTS)(jax.grad(loss)).plan(*args)
+        step.plan(layers[:2], x)
 
 
 @pytest.mark.parametrize("around", ["cond", "shard_map"])

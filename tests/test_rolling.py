@@ -147,7 +147,8 @@ def test_rolling_costs_no_memory_and_no_traffic(plain, options, as_written):
     assert rolled_lengths(rolled)[0] and not rolled_lengths(written)[0]
     assert rolled.memory.arguments == written.memory.arguments
     assert rolled.memory.gradients == written.memory.gradients
-    assert rolled.memory.stash <= 1.1 * written.memory.stash
+    if not options.get("remat"):  # That stashes each rolled layer's input, or else each chunk's.
+        assert rolled.memory.stash <= 1.1 * written.memory.stash
     assert sum(rolled.sent.values()) <= 1.01 * sum(written.sent.values())
     assert rolled.seconds <= 1.05 * written.seconds
 

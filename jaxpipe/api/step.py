@@ -92,7 +92,7 @@ def parallelize(
       span: Whether all ranks share the work of the model's ends: the lookups that it starts with,
         and its last layer with the loss. "auto" does that if the model of time finds it faster,
         and `cut` is "auto" too.
-      remat: True or a `jax.checkpoint` policy, to recompute activations in the backward job.
+      remat: True or a `jax.checkpoint` policy, to recompute each layer in the backward pass.
       zero_axis: The axis, or axes, over which optimizer state and reduced gradients are split
         (ZeRO).
       fsdp_axis: The axis, or axes, over which weights are split between steps too, on a dimension

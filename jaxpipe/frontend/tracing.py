@@ -171,7 +171,7 @@ def _trace(
         return result
 
     types, platform = jax.tree.leaves(call.abstract), options.target.platform.name
-    keep_marks = options.microbatches is not None
+    keep_marks = options.microbatches is not None or callable(options.remat)
     program, result, ambient = trace_under(choices, flat, types, platform, keep_marks)
     leaves = []
     for position, (name, argument) in enumerate(call.arguments):

@@ -13,13 +13,13 @@ A caller shares the ops out between two scans, as a rule with `control.restricte
 adds these operands and results.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from jaxpipe.ir.control import uncarried_operands
+from jaxpipe.ir.control import stacked_results, uncarried_operands
 from jaxpipe.ir.ops import Scan
-from jaxpipe.ir.program import Program, Value
-from jaxpipe.ir.rewrite import free_values, substitute
+from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.rewrite import ancestors, free_values, select, substitute
 
 
 def connected(
@@ -61,3 +61,33 @@ def connected(
         first.with_bodies(stacking, outputs=(*first.outputs, *new_stacks.values())),
         second.with_bodies(closed, inputs=tuple(outer for _, outer in pairs), consts=len(consts)),
     )
+
+
+def residuals(early: Scan, late: Scan) -> dict[Value, Value]:
+    """For each input of the body of `late` that `early` stacks for it, the value that it stacks."""
+    behind = stacked_results(early)
+    slices = zip(late.parts(late.body.inputs).stacked, late.stacked_inputs, strict=True)
+    return {inner: behind[outer] for inner, outer in slices if outer in behind}
+
+
+def with_copies(
+    early: Scan, late: Scan, copies: Sequence[Op], new: Mapping[Value, Value]
+) -> tuple[Scan, Scan]:
+    """The two scans, of which `late` first runs `copies` of some ops of the body of `early`.
+
+    It then reads `new[value]` in place of a residual, and `early` stacks what the copies read.
+    """
+    needed, given = residuals(early, late), uncarried_operands(early, early.body)
+    # An input for what is still stacked stays, and so keeps the layout that was chosen for it.
+    kept = {v: inner for inner, v in needed.items() if v not in new and v not in given}
+    # Where both scans have one operand, such as a weight, the copies read it as `late` does.
+    own = {(outer, x.ndim): x for x, outer in uncarried_operands(late, late.body).items()}
+    kept |= {x: own[outer, x.ndim] for x, outer in given.items() if (outer, x.ndim) in own}
+    names = {inner: new.get(value) or kept.get(value, value) for inner, value in needed.items()}
+    ops = [substitute(op, kept) for op in copies] + [substitute(op, names) for op in late.body.ops]
+    outputs = tuple(names.get(value, value) for value in late.body.outputs)
+    ops = ancestors(ops, outputs, also=[op for op in ops if op.effect])
+    keep = [names.get(value, value) is value for value in late.body.inputs]
+    body = Program(select(late.body.inputs, keep), tuple(ops), outputs)
+    late = late.with_bodies(body, inputs=select(late.inputs, keep))
+    return connected(early, late, {inner: outer for outer, inner in stacked_results(early).items()})

@@ -56,8 +56,7 @@ class Pass(NamedTuple):
 def _dry_run(compilation: Compilation, loop: Loop) -> DryRun:
     """Runs the passes that shape the jobs on a `loop` of one chunk, for the cut to time them."""
     inputs = tuple(free_values([loop]))
-    # Only a policy that offloads would recompute in the last chunk, which this one is.
-    options = replace(compilation.options, remat=bool(compilation.options.remat))
+    options = replace(compilation.options, remat=False)  # Prices leave recomputation out.
     alone = replace(compilation, options=options, program=Program(inputs, (loop,), loop.outputs))
     done = hoist.run(differentiate.run(alone)).program
 

@@ -196,8 +196,13 @@ class _Unroller:
         is_inlined = op.tag.rank is None or self._in_loop
         is_inlined &= op.body.once(_has_small_weights, partial(_has_small_weights, op.body))
         is_inlined |= op.carries > 0 and op.tag.rank is None and not self._in_pipeline
+        waiting = self._behind_barrier(op)
         for i in op.order:
             inputs = [*consts, *carries, *(layers[i] for layers in stacks)]
+            if waiting:
+                held = self.builder.add(Barrier.on([inputs[n] for n in waiting], tag))
+                for n, value in zip(waiting, held, strict=True):
+                    inputs[n] = value
             if is_inlined:
                 results = inline_layer(self.builder, op, inputs)
             else:
@@ -208,6 +213,18 @@ class _Unroller:
             for layers, result in zip(stacked_ends, results[op.carries :], strict=True):
                 layers[i] = result
         self._renamed.update(zip(op.outputs, carries, strict=False))
+
+    def _behind_barrier(self, op: Rolled) -> list[int]:
+        """The positions of the cotangents and the residuals of backward layers that recompute.
+
+        Outside a pipeline both passes are in one computation. XLA would merge a layer's repeated
+        ops with the forward ones, unless their operands are behind a barrier.
+        """
+        if self._in_pipeline or not any(inner.tag.rematerialized for inner in op.body.ops):
+            return []
+        _, carries, stacks = op.parts(range(len(op.inputs)))
+        makers = {n: self._program.producers.get(op.inputs[n]) for n in stacks}
+        return [*carries, *(n for n, x in makers.items() if isinstance(x, Rolled) and x.carries)]
 
     def _add_loop(self, loop: Loop) -> None:
         inner, body = _Unroller(loop.body, self._stacks, loop), loop.body

@@ -8,7 +8,7 @@ To tell which op is to pay for a kernel, each op gets a number in its name scope
 on to its derivative. If `y = x @ w` is op 7, then its own matmul, the store of `x` in the stash,
 both matmuls of its gradient and the addition to the accumulator of `w` all add to the price of 7.
 
-With `remat`, the prices leave recomputation out. The last chunk recomputes nothing, but its
+With `remat`, the prices leave recomputation out. The head isn't recomputed, but the last
 backward job runs its forward ops, so equal chunks have equally long backward jobs all the same.
 """
 

@@ -19,7 +19,6 @@ from functools import partial
 
 from jax import lax
 
-from jaxpipe.errors import warn
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.analysis import literal
 from jaxpipe.ir.dtypes import combines_by_max
@@ -38,30 +37,37 @@ from jaxpipe.ir.rewrite import (
     rewrite_each,
     substitute,
 )
+from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.ir.widen import widen
 from jaxpipe.microbatching.sums import scaled_after_loops
 from jaxpipe.partitioner.linearity import unsafe_scalings
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.differentiate.plain import finish_plain_loop
-from jaxpipe.passes.differentiate.policies import ends_in_one_job, offloads
-from jaxpipe.passes.differentiate.vjp import VjpCache, trace_vjp, without_repeated_effects
+from jaxpipe.passes.differentiate.plain import (
+    finish_plain_loop,
+    recompute_without_loop,
+    without_names,
+)
+from jaxpipe.passes.differentiate.policies import head_of, with_head_in_backward_job
+from jaxpipe.passes.differentiate.vjp import (
+    VjpCache,
+    checkpointed,
+    trace_vjp,
+    without_repeated_effects,
+)
 from jaxpipe.target.platform import Platform
 
 
 def run(compilation: Compilation) -> Compilation:
     program, remat = compilation.program, compilation.options.remat
-    if not program.find(Loop) and offloads(program.ops, remat):
-        warn(
-            "remat offloads nothing, since it applies to a micro-batch loop, and this step has "
-            "none. Pass microbatches, or give the policy to a jax.checkpoint in the model."
-        )
+    if remat and not program.find(Loop):
+        program = recompute_without_loop(program, remat)
     rule = partial(_differentiate_loop, remat, compilation.target.platform)
     program = rewrite_each(program, PlainLoop, partial(finish_plain_loop, remat))
     if program.find(TracedLoop):
         program = rewrite_each(program, TracedLoop, rule)
         while moved := scaled_after_loops(program, unsafe_scalings(program)):
             program = moved
-    return compilation.with_program(prune(program))
+    return compilation.with_program(prune(without_names(program) if remat else program))
 
 
 @dataclass
@@ -95,21 +101,16 @@ class _Body:
             names[old] = names.get(new, new)
         return tuple(substitute(op, names) for op in (*self.forward, *self.backward))
 
-    def add_chunk(self, chunk: Program, tag: Tag, remat: Remat, one_job: bool) -> None:
-        """Adds a chunk's forward and backward ops.
-
-        `tag` is that of the chunk's backward job. If `one_job`, that job runs the forward ops too.
-        """
+    def add_chunk(self, chunk: Program, tag: Tag) -> None:
+        """Adds a chunk's forward and backward ops. `tag` is that of its backward job."""
         driven = [value for value in chunk.outputs if self.cotangents.get(value)]
         varied = [value for value in chunk.inputs if value in self.active] if driven else []
         driven = driven if varied else []
         backward = Builder()
         cotangents = [_cotangent(backward, value, self.cotangents[value], tag) for value in driven]
-        both = self.vjps.trace(chunk, varied, driven, remat)
+        both = self.vjps.trace(chunk, varied, driven)
 
         forward = Builder()
-        first = Role.BACKWARD if one_job and varied else Role.FORWARD
-        first_job = backward if first is Role.BACKWARD else forward
         env = dict(zip(both.inputs, (*chunk.inputs, *cotangents), strict=True))
         count, past_mark = len(chunk.outputs), False
         results = set(both.outputs[:count])  # A literal result is defined after the mark.
@@ -118,14 +119,14 @@ class _Body:
                 past_mark |= op.starts_backward
                 continue
             late = past_mark and results.isdisjoint(op.outputs)
-            builder, role = (backward, Role.BACKWARD) if late else (first_job, first)
+            builder, role = (backward, Role.BACKWARD) if late else (forward, Role.FORWARD)
             builder.replay(op, env, replace(op.tag, role=role, chunk=tag.chunk))
 
         for old, new in zip(chunk.outputs, both.outputs[:count], strict=True):
             producer = chunk.producers[old]
             if isinstance(producer, Result):
-                first_job.add(
-                    producer.rewired([env[new]], [old], replace(producer.tag, role=first))
+                forward.add(
+                    producer.rewired([env[new]], [old], replace(producer.tag, role=Role.FORWARD))
                 )
             else:
                 self.renamed[old] = env[new]
@@ -162,6 +163,7 @@ def _differentiate_loop(
 
     body = _Body(VjpCache(platform), differentiable(loop.body.ops, loop.trained_inputs), shared)
     seed, last = loop.seed.fresh(), len(loop.placement) - 1
+    weights, head = forms_of_weights(loop.body, loop.shared_inputs), set(head_of(loop, remat))
     for number in range(last, -1, -1):
         chunk = part_of_body(chunks[number], loop.body)
         tag = Tag(Role.BACKWARD, number, source=loop.tag.source)
@@ -169,11 +171,12 @@ def _differentiate_loop(
             builder = Builder()
             body.cotangents[loss] = builder.call(lambda x, t=loss.dtype: [x.astype(t)], [seed], tag)
             body.backward += builder.ops
-        one_job = number == last and ends_in_one_job(loop, remat)
-        body.add_chunk(chunk, tag, False if one_job else remat, one_job)
+        body.add_chunk(checkpointed(chunk, remat, weights, head) if remat else chunk, tag)
 
     operands = {seed: loop.seed, **dict(zip(prologue.outputs, prepared, strict=True))}
-    accumulators = outer.add(_with_gradients(loop, body, operands))
+    accumulators = outer.add(
+        with_head_in_backward_job(_with_gradients(loop, body, operands), remat)
+    )
     count = len(loop.body.outputs)
     sums = defaultdict(list)
     for (value, _), accumulator in zip(body.gradients, accumulators[count:], strict=True):
@@ -216,7 +219,7 @@ def _pull_back(
     tag = replace(loop.tag, role=Role.BACKWARD)
     cotangents = [combined(outer, terms, tag) for terms in sums.values()]
     driven = prune(replace(prologue, outputs=tuple(sums)))
-    both = trace_vjp(driven, loop.trained_inputs, list(sums), False, platform)
+    both = trace_vjp(driven, loop.trained_inputs, list(sums), platform)
     backward = prune(replace(both, outputs=both.outputs[len(sums) :]))
     dtypes = [value.dtype for value in loop.outputs[-loop.trained :]]
     return widen(outer, backward, loop.shared_operands, cotangents, dtypes)

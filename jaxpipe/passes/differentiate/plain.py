@@ -2,18 +2,23 @@
 
 JAX's backward ops for `tanh(x @ w)` read the forward pass's `tanh`. With `remat=True`, the backward
 job gets its own copies of the matmul and the `tanh`, so that only `x` is stashed. With a policy
-that saves matmuls, it gets a copy of the `tanh` alone.
+that saves matmuls, it gets a copy of the `tanh` alone. If those ops are a layer of a scan, the
+copies go into the body of the backward scan.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from jax import ad_checkpoint
 
+from jaxpipe.errors import warn
 from jaxpipe.frontend.options import Remat
-from jaxpipe.ir.fission import connected
+from jaxpipe.ir.fission import connected, residuals, with_copies
+from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop, PlainLoop, Result
 from jaxpipe.ir.memories import change_memory
 from jaxpipe.ir.ops import Barrier, Scan
@@ -27,7 +32,15 @@ from jaxpipe.ir.rewrite import (
     rewrite,
     substitute,
 )
-from jaxpipe.passes.differentiate.policies import ends_in_one_job, verdict_on
+from jaxpipe.ir.scopes import direction
+from jaxpipe.ir.weights import forms_of_weights
+from jaxpipe.passes.differentiate.policies import (
+    head_of,
+    offloads,
+    runs_layers,
+    verdict_on,
+    with_head_in_backward_job,
+)
 
 
 def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence[Value]:
@@ -42,44 +55,95 @@ def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence
         else:
             outer.replay(op, shared)
 
-    chunks = range(len(loop.placement))
-    for chunk in chunks:
+    chunks, head = range(len(loop.placement)), set(head_of(loop, remat))
+    weights = forms_of_weights(loop.body, loop.shared_inputs)
+    for chunk in chunks if remat else ():
         forward, backward = jobs[Role.FORWARD, chunk], jobs[Role.BACKWARD, chunk]
-        if backward and chunk == chunks[-1] and ends_in_one_job(loop, remat):
-            # As in a traced loop, the last backward job then runs the forward ops too.
-            backward[:0] = [op.tagged(role=Role.BACKWARD) for op in forward]
-            forward.clear()
-        elif backward and remat:
-            forward[:], backward[:] = _recomputing(forward, backward, remat, shared)
+        if backward:
+            ops, layers = _recomputing_layers([*forward, *backward], remat, weights, head)
+            if chunk == chunks[-1]:  # A scan without a gradient, such as a frozen one, runs once.
+                layers.update(op for op in ops if runs_layers(op, weights))
+            first, second = ops[: len(forward)], ops[len(forward) :]
+            forward[:], backward[:] = _recomputing(first, second, remat, shared, head | layers)
     ops = [op for chunk in chunks for op in jobs[Role.FORWARD, chunk]]
     ops += [op for chunk in reversed(chunks) for op in jobs[Role.BACKWARD, chunk]]
-    body = prune(_without_names(loop.body.with_ops(ops)))
-    return outer.add(loop.specialized(Loop).with_shared_inputs(body, shared))
+    body = prune(without_names(loop.body.with_ops(ops)))
+    finished = loop.specialized(Loop).with_shared_inputs(body, shared)
+    return outer.add(with_head_in_backward_job(finished, remat))
 
 
-def _without_names(program: Program) -> Program:
+def recompute_without_loop(program: Program, remat: Remat) -> Program:
+    """Applies `remat` to a step that has no micro-batches, and so no chunks: to its layers only."""
+    weights = invariant([op for op in program.ops if not op.is_expensive], program.inputs)
+    ops, layers = _recomputing_layers(program.ops, remat, weights, head=())
+    if not layers and offloads(program.ops, remat):
+        warn(
+            "remat offloads nothing, since this step has neither equal layers nor a micro-batch "
+            "loop. Pass microbatches, or give the policy to a jax.checkpoint in the model."
+        )
+    return program.with_ops(ops)
+
+
+def without_names(program: Program) -> Program:
     """`program` without the marks of `checkpoint_name`, which only a policy reads."""
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
         if op.name == "name":
             return op.inputs
-        bodies = [body.once(_without_names, partial(_without_names, body)) for body in op.bodies]
+        bodies = [body.once(without_names, partial(without_names, body)) for body in op.bodies]
         return builder.add(op.with_bodies(*bodies)) if bodies else None
 
     return rewrite(program, rule) if any(op.name == "name" for op in program.walk()) else program
 
 
+def _recomputing_layers(
+    ops: Sequence[Op], remat: Remat, weights: Collection[Value], head: Collection[Op]
+) -> tuple[list[Op], set[Op]]:
+    """`ops`, in which each step of a backward scan over layers computes its own layer again.
+
+    It also returns the forward scans, which now stack only the layers' inputs and what is saved.
+    """
+    ops, paired = list(ops), set[int]()
+    layers = [i for i, op in enumerate(ops) if op not in head and runs_layers(op, weights)]
+    for first, second in itertools.product(layers, range(len(ops))):
+        early, late = pair = cast(tuple[Scan, Scan], (ops[first], ops[second]))
+        if isinstance(late, Scan) and direction(late.tag.scope) == "backward":
+            stacks = set(early.outputs[early.carries :])
+            if late.reverse != early.reverse and not stacks.isdisjoint(late.stacked_inputs):
+                make = partial(_recomputing_pair, early, late, remat)
+                ops[first], ops[second] = alike_once(pair, (_recomputing_pair, remat), make)
+                paired.add(first)
+    return ops, {ops[i] for i in paired}
+
+
+def _recomputing_pair(early: Scan, late: Scan, remat: Remat) -> tuple[Scan, Scan]:
+    first, again = _to_repeat(early.body.ops, remat)
+    builder, new = Builder(), dict[Value, Value]()
+    for op in ancestors(again, residuals(early, late).values()):
+        builder.replay(op, new, replace(op.tag, rematerialized=True))
+    return with_copies(early.with_bodies(early.body.with_ops(first)), late, builder.ops, new)
+
+
 def _recomputing(
-    forward: Sequence[Op], backward: Sequence[Op], remat: Remat, shared: Collection[Value]
+    forward: Sequence[Op],
+    backward: Sequence[Op],
+    remat: Remat,
+    shared: Collection[Value],
+    once: Collection[Op],
 ) -> tuple[list[Op], list[Op]]:
-    """A chunk's two jobs, of which the second computes again what it read from the first."""
-    forward, again = _to_repeat(forward, remat)
+    """A chunk's two jobs, of which the second computes again what it read from the first.
+
+    The ops in `once` aren't repeated.
+    """
+    forward, again = _to_repeat(forward, remat, once)
     again = ancestors(again, free_values(backward))
     if not again:
         return forward, list(backward)
     # Behind a barrier with the cotangents, XLA can neither merge the two nor start this one early.
     made = {value for op in again for value in op.outputs}
-    read = [v for v in free_values([*again, *backward]) if v not in shared and v not in made]
+    saved = {value for op in once for value in op.outputs}.difference(free_values(again))
+    outside = {*shared, *made, *saved}
+    read = [value for value in free_values([*again, *backward]) if value not in outside]
     builder, tag = Builder(), replace(backward[0].tag, scope="", rematerialized=False)
     new = dict(zip(read, builder.add(Barrier.on(read, tag)), strict=True))
     for op in again:
@@ -87,7 +151,9 @@ def _recomputing(
     return forward, [*builder.ops, *(substitute(op, new) for op in backward)]
 
 
-def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
+def _to_repeat(
+    ops: Sequence[Op], remat: Remat, once: Collection[Op] = ()
+) -> tuple[list[Op], list[Op]]:
     """`ops`, with what a policy saves among their results, and the ops that give all the others.
 
     What the policy offloads is put in host memory by the first, and fetched by the second.
@@ -95,7 +161,9 @@ def _to_repeat(ops: Sequence[Op], remat: Remat) -> tuple[list[Op], list[Op]]:
     first: list[Op] = []
     again: list[Op] = []
     for op in ops:
-        if isinstance(op, Scan) and callable(remat):
+        if op in once:
+            first.append(op)
+        elif isinstance(op, Scan) and callable(remat):
             saving, repeating = alike_once([op], (_split, remat), partial(_split, op, remat))
             first.append(saving)
             again.append(repeating)

@@ -1,6 +1,13 @@
-"""Asks the `remat` option of `parallelize` what to save of a chunk's ops."""
+"""Says where the `remat` option of `parallelize` applies, and asks it what to save.
 
-from collections.abc import Iterable
+Take a last chunk with a scan over 8 layers, and then the head. Each layer saves its input, and what
+the policy asks for. The backward scan computes one layer again, takes its gradient, and goes on to
+the next, so only one layer's activations exist at a time. The head's backward ops follow its
+forward ops at once, so nothing of it is computed again. Other ops, such as an embedding or layers
+that are too unlike to be rolled, are computed again together when the backward job starts.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +17,10 @@ from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.memories import HOST_KIND
-from jaxpipe.ir.ops import Constant
-from jaxpipe.ir.program import Op
+from jaxpipe.ir.ops import Constant, Scan
+from jaxpipe.ir.program import Op, Role, Value
+from jaxpipe.ir.rewrite import ancestors
+from jaxpipe.ir.weights import forms_of_weights, is_weight
 
 
 def verdict_on(op: Op, remat: Remat) -> bool | ad_checkpoint.Offloadable:
@@ -36,12 +45,40 @@ def offloads(ops: Iterable[Op], remat: Remat) -> bool:
     return any(isinstance(verdict_on(op, remat), ad_checkpoint.Offloadable) for op in nested)
 
 
-def ends_in_one_job(loop: Loop, remat: Remat) -> bool:
-    """Whether the last chunk's backward job runs its forward ops too, whatever `remat` says.
-
-    That job follows the forward one at once, so nothing has to be computed twice, and a spanning
-    chunk needs no stash. But if the chunk is the whole model, it has all there is to offload.
-    """
-    if offloads(loop.body.ops, remat) and len(loop.placement) == 1:
+def runs_layers(op: Op, weights: Collection[Value]) -> bool:
+    """Whether `op` is a scan over several layers of `weights`, each of which could run twice."""
+    if not (isinstance(op, Scan) and op.carries and op.length > 1):
         return False
-    return bool(remat) or loop.spans
+    effects = [inner for inner in op.walk() if inner.effect and not inner.bodies]
+    if not all(effect.name.startswith("debug_") for effect in effects):
+        return False
+    return any(value in weights and is_weight(value) for value in op.stacked_inputs)
+
+
+def head_of(loop: Loop, remat: Remat) -> Sequence[Op]:
+    """The last chunk's forward ops that its backward job runs, whatever `remat` says.
+
+    That job follows the forward one at once, so they need not run twice, and a spanning chunk
+    needs no stash. But if the chunk is the whole model, it has all there is to offload.
+    """
+    last, body = len(loop.placement) - 1, loop.body
+    ops = [op for op in body.ops if op.tag.chunk == last and op.tag.role is not Role.BACKWARD]
+    if loop.spans:
+        return ops
+    if not remat or (last == 0 and offloads(body.ops, remat)):
+        return []
+    weights = forms_of_weights(body, loop.shared_inputs)
+    before = set(ancestors(ops, (), also=[op for op in ops if runs_layers(op, weights)]))
+    return [op for op in ops if op not in before]
+
+
+def with_head_in_backward_job(loop: Loop, remat: Remat) -> Loop:
+    """`loop`, which has its backward ops, with the ops of `head_of` before them in their job."""
+    last, ops = len(loop.placement) - 1, loop.body.ops
+    head = set(head_of(loop, remat))
+    if not any(op.tag.chunk == last and op.tag.role is Role.BACKWARD for op in ops):
+        return loop
+    forward = [op for op in ops if op.tag.role is not Role.BACKWARD and op not in head]
+    moved = [op.tagged(role=Role.BACKWARD) for op in ops if op in head]
+    backward = [op for op in ops if op.tag.role is Role.BACKWARD]
+    return loop.with_bodies(loop.body.with_ops([*forward, *moved, *backward]))

@@ -3,8 +3,9 @@
 Here `varied` are the inputs to differentiate by, and `driven` the outputs that get a cotangent.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,16 +17,37 @@ from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.ops import Cond, Constant, CustomDerivative, Iteration
 from jaxpipe.ir.primitives import mark_p
-from jaxpipe.ir.program import Checkpoint, Program, Value
+from jaxpipe.ir.program import Checkpoint, Op, Program, Value
+from jaxpipe.passes.differentiate.policies import runs_layers
 from jaxpipe.target.platform import Platform
 
 
+def checkpointed(
+    chunk: Program, remat: Remat, weights: Collection[Value], head: Collection[Op]
+) -> Program:
+    """`chunk` as if it called `jax.checkpoint` on each layer, and on all else but the `head`."""
+    policy = None if isinstance(remat, bool) else remat
+
+    def within(call: Checkpoint, op: Op) -> Op:
+        return op.tagged(checkpoints=(call, *op.tag.checkpoints))
+
+    def layer(body: Program) -> Program:
+        call = Checkpoint(policy, prevent_cse=False)  # The two passes are in two scans.
+        return body.with_ops([within(call, op) for op in body.ops])
+
+    around, ops = Checkpoint(policy, prevent_cse=True), []
+    for op in chunk.ops:
+        if op in head:
+            ops.append(op)
+        elif runs_layers(op, weights):
+            ops.append(op.with_bodies(op.body.once((checkpointed, remat), partial(layer, op.body))))
+        else:
+            ops.append(within(around, op))
+    return chunk.with_ops(ops)
+
+
 def trace_vjp(
-    program: Program,
-    varied: Sequence[Value],
-    driven: Sequence[Value],
-    remat: Remat,
-    platform: Platform,
+    program: Program, varied: Sequence[Value], driven: Sequence[Value], platform: Platform
 ) -> Program:
     """The forward and backward passes of `program`, as one program.
 
@@ -45,9 +67,7 @@ def trace_vjp(
 
         if not varied:
             return forward()[1]
-        policy = None if isinstance(remat, bool) else remat
-        fn = jax.checkpoint(forward, policy=policy) if remat else forward
-        _, pull_back, outputs = jax.vjp(fn, *(given[value] for value in varied), has_aux=True)
+        _, pull_back, outputs = jax.vjp(forward, *(given[value] for value in varied), has_aux=True)
         mark_p.bind(backward=True)
         return [*outputs, *pull_back(list(args[len(given) :]))]
 
@@ -56,8 +76,9 @@ def trace_vjp(
     except jax.errors.UnexpectedTracerError:
         raise _closure_refusal(program) from None
     except NotImplementedError as error:  # This is how `jax.checkpoint` refuses an effect.
-        effects = [op for op in program.walk() if op.effect and not op.bodies]
-        if not (remat and effects):
+        repeated = (inner for op in program.ops if op.tag.checkpoints for inner in op.walk())
+        effects = [op for op in repeated if op.effect and not op.bodies]
+        if not effects:
             raise
         raise JaxpipeError(
             f"remat would run {effects[0].name} twice. Turn one of them off. ({error})",
@@ -88,16 +109,14 @@ class VjpCache:
     platform: Platform
     _known: dict[Hashable, Program] = field(default_factory=dict)
 
-    def trace(
-        self, program: Program, varied: Sequence[Value], driven: Sequence[Value], remat: Remat
-    ) -> Program:
+    def trace(self, program: Program, varied: Sequence[Value], driven: Sequence[Value]) -> Program:
         positions = (
             tuple(map(program.inputs.index, varied)),
             tuple(map(program.outputs.index, driven)),
         )
-        key = program_signature(program), _provenance(program), positions, id(remat)
+        key = program_signature(program), _provenance(program), positions
         if (both := self._known.get(key)) is None:
-            both = self._known[key] = trace_vjp(program, varied, driven, remat, self.platform)
+            both = self._known[key] = trace_vjp(program, varied, driven, self.platform)
         return both
 
 

@@ -12,21 +12,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
-from jaxpipe.ir.control import stacked_results, uncarried_operands
-from jaxpipe.ir.fission import connected
+from jaxpipe.ir.control import uncarried_operands
+from jaxpipe.ir.fission import residuals, with_copies
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Task, ops_by_task
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Op, Program, Role, Tag, Value
-from jaxpipe.ir.rewrite import (
-    Builder,
-    alike_once,
-    ancestors,
-    free_values,
-    prune,
-    select,
-    substitute,
-)
+from jaxpipe.ir.rewrite import Builder, alike_once, free_values, prune, substitute
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.schedule.mincut import values_to_remake
 from jaxpipe.target.timer import Timer
@@ -147,9 +139,7 @@ def _shrink_pair(
     early: Scan, late: Scan, same: Collection[Value], prices: StashPrices
 ) -> tuple[Scan, Scan]:
     """The two scans, with `early` stacking only what `late` had better not compute again."""
-    source, behind = early.body, stacked_results(early)
-    slices = zip(late.parts(late.body.inputs).stacked, late.stacked_inputs, strict=True)
-    needed = {inner: behind[outer] for inner, outer in slices if outer in behind}
+    source, needed = early.body, residuals(early, late)
     given = uncarried_operands(early, source)
     free = invariant(source.ops, [inner for inner, outer in given.items() if outer in same])
 
@@ -167,16 +157,4 @@ def _shrink_pair(
 
     remade = values_to_remake(needed.values(), made_from, price, effort)
     again = [op for op in source.ops if not remade.isdisjoint(op.outputs)]
-    copies, new = _copies(again, remade, lambda tag: tag)
-
-    # `late` drops the stacks of `early`, and reads its values or their copies instead. An input
-    # for what is still stacked stays, and so keeps the layout that was chosen for it.
-    kept = {v: inner for inner, v in needed.items() if v not in new and v not in given}
-    names = {inner: new.get(value) or kept.get(value, value) for inner, value in needed.items()}
-    ops = [substitute(op, kept) for op in copies] + [substitute(op, names) for op in late.body.ops]
-    outputs = tuple(names.get(value, value) for value in late.body.outputs)
-    ops = ancestors(ops, outputs, also=[op for op in ops if op.effect])
-    keep = [names.get(value, value) is value for value in late.body.inputs]
-    body = Program(select(late.body.inputs, keep), tuple(ops), outputs)
-    late = late.with_bodies(body, inputs=select(late.inputs, keep))
-    return connected(early, late, {inner: outer for outer, inner in behind.items()})
+    return with_copies(early, late, *_copies(again, remade, lambda tag: tag))
