@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -59,12 +59,16 @@ class Barrier(Op):
 
     name: str = "optimization_barrier"
 
-    @staticmethod
-    def on(values: Sequence[Value], tag: Tag) -> "Barrier":
-        return Barrier(tuple(values), tuple(value.fresh() for value in values), tag)
+    @classmethod
+    def on(cls, values: Sequence[Value], tag: Tag) -> Self:
+        return cls(tuple(values), tuple(value.fresh() for value in values), tag)
 
     def run(self, *args: Any) -> Sequence[Any]:
         return lax.optimization_barrier_p.bind(*args)
+
+
+class JustInTime(Barrier):
+    """A barrier on a part of a weight and a matmul's other operand, so its gather starts late."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

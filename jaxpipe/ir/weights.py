@@ -48,3 +48,11 @@ def forms_of_weights(body: Program, shared: Sequence[Value]) -> set[Value]:
     """The weights among a loop's `shared` inputs, and the arrays that are made from them alone."""
     found = descendants(body.ops, filter(is_weight, shared)) & invariant(body.ops, shared)
     return {value for value in found if value.ndim}
+
+
+def forms_of_inputs(program: Program) -> set[Value]:
+    """Likewise for a step without a loop: its float inputs, and what cheap ops make of them."""
+    cheap = [op for op in program.ops if not op.is_expensive]
+    found = forms_of_weights(program.with_ops(cheap), program.inputs)
+    looked_up = [op.outputs[0] for op in cheap if op.name == "gather"]
+    return found - descendants(cheap, looked_up)

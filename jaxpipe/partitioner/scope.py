@@ -10,7 +10,7 @@ from functools import partial
 
 from jaxpipe.ir.layout import Layout, Sizes
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Barrier
+from jaxpipe.ir.ops import JustInTime
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder
 from jaxpipe.partitioner.hand_offs import travelling_layout
@@ -228,7 +228,7 @@ class Scope:
 
         It also returns `partner`, in the form that must be used for that order to hold.
         """
-        held, partner = self.builder.add(Barrier.on([self.forms(value, tag)[0], partner], tag))
+        held, partner = self.builder.add(JustInTime.on([self.forms(value, tag)[0], partner], tag))
         return self._reshard(value, held, target, tag)[-1], partner
 
     def alias(self, new: Value, old: Value, form: Value, tag: Tag) -> None:

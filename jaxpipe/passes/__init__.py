@@ -30,6 +30,7 @@ from jaxpipe.passes import (
     pad,
     partition,
     place,
+    prefetch,
     regroup,
     schedule,
     span,
@@ -93,6 +94,7 @@ PASSES = (
     Pass("partition", partition.run, needs=_GLOBAL | _PLACED, leaves=_PLACED | Fact.LAYOUTS),
     Pass("unroll", unroll.run, needs=_PLACED | Fact.LAYOUTS, leaves=_PLACED | Fact.LAYOUTS),
     Pass("overlay", overlay.run, needs=_PLACED | Fact.LAYOUTS, leaves=_OVERLAID),
+    Pass("prefetch", prefetch.run, needs=_OVERLAID, leaves=_OVERLAID),
     Pass("combine", combine.run, needs=_OVERLAID, leaves=_OVERLAID),
     Pass("lower", lower.run, needs=_OVERLAID, leaves=_OVERLAID | Fact.BUFFERS),
 )

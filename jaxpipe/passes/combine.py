@@ -13,7 +13,7 @@ from typing import cast
 import jax.numpy as jnp
 
 from jaxpipe.ir.loop import Loop, Task
-from jaxpipe.ir.ops import Alias, Barrier, Layer, Scan
+from jaxpipe.ir.ops import Alias, Barrier, JustInTime, Layer, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors, free_values
 from jaxpipe.passes.compilation import Compilation
@@ -113,7 +113,7 @@ def _prefetch(ops: Sequence[Op], program: Program, shares: float) -> Sequence[Op
     gathers = {
         op: after
         for op, after in itertools.pairwise(ops)
-        if isinstance(op, Barrier)
+        if isinstance(op, JustInTime)
         and _is_move(after, "all_gather")
         and (op.outputs[0], len(op.outputs)) == (after.inputs[0], 2)
         and list(program.consumers[op.outputs[0]]) == [after]

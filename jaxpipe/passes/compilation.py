@@ -29,7 +29,8 @@ class Fact(enum.Flag):
     JOBS = enum.auto()
     """Loops have their backward ops, and each op in one belongs to a task.
 
-    No op reads from a task that some schedule could run later.
+    No op reads from a task that some schedule could run later. A loop that has got no table
+    runs its ops in their order.
     """
 
     TABLES = enum.auto()

@@ -54,13 +54,14 @@ def _jobs(compilation: Compilation) -> None:
     for loop in compilation.program.find(Loop):
         if isinstance(loop, TracedLoop | PlainLoop):
             raise BrokenProgram(loop, "has no backward ops yet")
+        may_reorder = isinstance(loop, Pipeline) or Fact.TABLES not in compilation.facts
         writers: dict[Value, Task] = {}
         for op in loop.body.ops:
             role, chunk = op.tag.role, op.tag.chunk
             if role is Role.OPTIMIZE or chunk not in range(len(loop.placement)):
                 raise BrokenProgram(op, f"has role {role.name} and chunk {chunk}")
             task = Task.of(op)
-            for value in op.inputs:
+            for value in op.inputs if may_reorder else ():
                 if (writer := writers.get(value, task)) != task and not _precedes(writer, task):
                     source = loop.body.producers[value]
                     raise BrokenProgram(op, f"reads from {source.name}, whose job may be later")

@@ -8,9 +8,9 @@ rolled. The layers still share their body, so later passes work on that once. La
 small weights are written out, so that the combine pass can merge those collectives. So are a
 model's layers outside a pipeline, or the plan would count residuals that XLA never stores.
 
-On GPUs, the scans over layers in a pipeline's jobs are unrolled too. A matmul there can't read a
-slice of a stack without a copy of it, nor add a gradient to one. Those stacks are real, so they are
-taken apart before they are gathered, and their gradients are joined once they are reduced.
+On GPUs none is written out, and a train step's scans over layers are unrolled too. A matmul there
+can't read a slice of a stack without a copy of it, nor add a gradient to one. Those stacks are
+real, so they are taken apart before they are gathered, and their gradients are joined afterwards.
 
 It needs a partitioned program, and leaves one without `Rolled` ops. An op that can't run layer by
 layer, such as a reduction over the layers, gets a real stack.
@@ -25,8 +25,9 @@ from jaxpipe.ir.loop import Loop, Pipeline, Result
 from jaxpipe.ir.ops import Alias, Barrier, Layer, Rolled, Scan
 from jaxpipe.ir.program import Op, Program, Tag, Value
 from jaxpipe.ir.rewrite import Builder, prune
+from jaxpipe.ir.scopes import direction
 from jaxpipe.ir.traits import Trait
-from jaxpipe.ir.weights import forms_of_weights
+from jaxpipe.ir.weights import forms_of_inputs, forms_of_weights
 from jaxpipe.partitioner.scope import layout_of
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.rolling.divide import inline_layer
@@ -51,12 +52,13 @@ _MOST_LAYERS = 160
 def run(compilation: Compilation) -> Compilation:
     program = compilation.program
     stacks = rolled_stacks(program)
-    if compilation.target.platform.adds_in_products:
-        program, scanned = _with_scans_rolled(program)
+    keeps_layers = compilation.target.platform.adds_in_products
+    if keeps_layers:
+        program, scanned = _with_scans_rolled(program, compilation.target.ranks)
         stacks |= scanned
     if not stacks:
         return compilation
-    unroller = _Unroller(program, stacks, loop=None)
+    unroller = _Unroller(program, stacks, None, keeps_layers)
     unroller.unstack(program.inputs, Tag())
     for op in program.ops:
         unroller.add(op)
@@ -64,31 +66,40 @@ def run(compilation: Compilation) -> Compilation:
     return compilation.with_program(prune(unroller.builder.program(program.inputs, outputs)))
 
 
-def _with_scans_rolled(program: Program) -> tuple[Program, set[Value]]:
-    """`program` with `Rolled` ops for its pipelines' scans over layers, and those ops' stacks."""
+def _with_scans_rolled(program: Program, ranks: int) -> tuple[Program, set[Value]]:
+    """`program` with `Rolled` ops for its scans over layers, and those ops' stacks."""
     roots: list[Value] = []
 
-    def rolled(loop: Pipeline) -> Pipeline:
-        new = {scan: scan.specialized(Rolled, name=Rolled.name) for scan in _over_layers(loop)}
+    def rolled(body: Program, weights: Collection[Value], gradients: Collection[Value]) -> Program:
+        scans = _over_layers(body, weights, gradients)
+        new = {scan: scan.specialized(Rolled, name=Rolled.name) for scan in scans}
         roots.extend(value for op in new.values() for value in stacks_of(op))
-        return loop.with_bodies(loop.body.with_ops([new.get(op, op) for op in loop.body.ops]))
+        return body.with_ops([new.get(op, op) for op in body.ops])
 
-    program = program.replacing(Pipeline, rolled)
+    def in_loop(loop: Loop) -> Loop:
+        gradients = {result.inputs[0] for result in loop.results[loop.first_gradient :]}
+        weights = forms_of_weights(loop.body, loop.shared_inputs)
+        return loop.with_bodies(rolled(loop.body, weights, gradients))
+
+    if program.find(Loop):
+        program = program.replacing(Loop, in_loop)
+    elif ranks == 1 and any(direction(op.tag.scope) == "backward" for op in program.find(Scan)):
+        program = rolled(program, forms_of_inputs(program), ())
     # Outside the loops only collectives go by layers. The optimizer keeps its stacks.
     ops = [op for op in program.ops if isinstance(op, Reshard | Barrier | Loop)]
     ops += [op for loop in program.find(Loop) for op in loop.body.ops]
     return program, related_stacks(roots, ops)
 
 
-def _over_layers(loop: Loop) -> list[Scan]:
-    """The scans with matmuls that read a stack of weights, or make the gradient of one."""
-    weights = forms_of_weights(loop.body, loop.shared_inputs)
-    gradients = {result.inputs[0] for result in loop.results[loop.first_gradient :]}
+def _over_layers(
+    body: Program, weights: Collection[Value], gradients: Collection[Value]
+) -> list[Scan]:
+    """The scans with matmuls that read a stack of `weights`, or make the gradient of one."""
     found = []
-    for op in loop.body.ops:
+    for op in body.ops:
         if type(op) is Scan and op.holds(Trait.PRODUCT) and 0 < op.length <= _MOST_LAYERS:
-            reads_weights = not weights.isdisjoint(op.stacked_inputs)
-            if reads_weights or not gradients.isdisjoint(op.outputs[op.carries :]):
+            reads_weights = any(value in weights for value in op.stacked_inputs)
+            if reads_weights or any(value in gradients for value in op.outputs[op.carries :]):
                 found.append(op)
     return found
 
@@ -96,12 +107,16 @@ def _over_layers(loop: Loop) -> list[Scan]:
 class _Unroller:
     """Takes the ops of one program in order. Each of the `stacks` becomes a list of layers.
 
-    The program is the step, or the body of its `loop`.
+    The program is the step, or the body of its `loop`. If it `keeps_layers`, no layer of the model
+    is written out.
     """
 
-    def __init__(self, program: Program, stacks: Collection[Value], loop: Loop | None) -> None:
+    def __init__(
+        self, program: Program, stacks: Collection[Value], loop: Loop | None, keeps_layers: bool
+    ) -> None:
         self.builder, self._program, self._stacks = Builder(), program, stacks
         self._in_loop, self._in_pipeline = loop is not None, isinstance(loop, Pipeline)
+        self._keeps_layers = keeps_layers
         self._layers: dict[Value, list[Value]] = {}
         self._renamed: dict[Value, Value] = {}
 
@@ -196,6 +211,7 @@ class _Unroller:
         is_inlined = op.tag.rank is None or self._in_loop
         is_inlined &= op.body.once(_has_small_weights, partial(_has_small_weights, op.body))
         is_inlined |= op.carries > 0 and op.tag.rank is None and not self._in_pipeline
+        is_inlined &= not (self._keeps_layers and (op.carries > 0 or self._in_loop))
         waiting = self._behind_barrier(op)
         for i in op.order:
             inputs = [*consts, *carries, *(layers[i] for layers in stacks)]
@@ -220,14 +236,16 @@ class _Unroller:
         Outside a pipeline both passes are in one computation. XLA would merge a layer's repeated
         ops with the forward ones, unless their operands are behind a barrier.
         """
-        if self._in_pipeline or not any(inner.tag.rematerialized for inner in op.body.ops):
+        repeats = self._keeps_layers or any(inner.tag.rematerialized for inner in op.body.ops)
+        if self._in_pipeline or not repeats:
             return []
         _, carries, stacks = op.parts(range(len(op.inputs)))
         makers = {n: self._program.producers.get(op.inputs[n]) for n in stacks}
-        return [*carries, *(n for n, x in makers.items() if isinstance(x, Rolled) and x.carries)]
+        saved = [n for n, maker in makers.items() if isinstance(maker, Rolled) and maker.carries]
+        return [*carries, *saved] if saved and carries else []
 
     def _add_loop(self, loop: Loop) -> None:
-        inner, body = _Unroller(loop.body, self._stacks, loop), loop.body
+        inner, body = _Unroller(loop.body, self._stacks, loop, self._keeps_layers), loop.body
         inputs = [layer for value in body.inputs for layer in inner.define(value)]
         for op in body.ops:
             inner.add(op)

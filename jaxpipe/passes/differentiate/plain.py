@@ -18,7 +18,6 @@ from jax import ad_checkpoint
 from jaxpipe.errors import warn
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.fission import connected, residuals, with_copies
-from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop, PlainLoop, Result
 from jaxpipe.ir.memories import change_memory
 from jaxpipe.ir.ops import Barrier, Scan
@@ -33,7 +32,7 @@ from jaxpipe.ir.rewrite import (
     substitute,
 )
 from jaxpipe.ir.scopes import direction
-from jaxpipe.ir.weights import forms_of_weights
+from jaxpipe.ir.weights import forms_of_inputs, forms_of_weights
 from jaxpipe.passes.differentiate.policies import (
     head_of,
     offloads,
@@ -74,8 +73,7 @@ def finish_plain_loop(remat: Remat, outer: Builder, loop: PlainLoop) -> Sequence
 
 def recompute_without_loop(program: Program, remat: Remat) -> Program:
     """Applies `remat` to a step that has no micro-batches, and so no chunks: to its layers only."""
-    weights = invariant([op for op in program.ops if not op.is_expensive], program.inputs)
-    ops, layers = _recomputing_layers(program.ops, remat, weights, head=())
+    ops, layers = _recomputing_layers(program.ops, remat, forms_of_inputs(program), head=())
     if not layers and offloads(program.ops, remat):
         warn(
             "remat offloads nothing, since this step has neither equal layers nor a micro-batch "

@@ -5,22 +5,27 @@ that run them later, and `stash` lets jobs compute again what is cheaper to comp
 `costs` times the jobs. It leaves each loop that is on several ranks as a `Pipeline`.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 from jaxpipe import schedules
 from jaxpipe.backend.allocation import allocate
 from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop, Pipeline
 from jaxpipe.ir.memories import in_host
 from jaxpipe.ir.ops import SplitStack
-from jaxpipe.ir.program import Program, Role
+from jaxpipe.ir.program import Program, Role, Value
+from jaxpipe.ir.rewrite import prune
+from jaxpipe.ir.weights import forms_of_inputs
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.passes.local_view import LocalView
 from jaxpipe.passes.schedule.costs import estimate_costs
 from jaxpipe.passes.schedule.split import split_backward
-from jaxpipe.passes.schedule.stash import StashPrices, shrink_stashes
+from jaxpipe.passes.schedule.stash import StashPrices, shrink_residuals, shrink_stashes
 from jaxpipe.schedules import Costs, Schedule, Table
+from jaxpipe.target.timer import Timer
 
 
 def run(compilation: Compilation) -> Compilation:
@@ -32,8 +37,25 @@ def run(compilation: Compilation) -> Compilation:
         and len(program.find(Loop)) == 1
         and not program.find(SplitStack)
     )
+    if compilation.target.ranks == 1 and compilation.target.platform.adds_in_products:
+        program = _with_small_residuals(program, compilation.target.timer)
     schedule = partial(_schedule_loop, compilation, v_shapes=ranks_are_free)
     return compilation.with_program(program.replacing(Loop, schedule))
+
+
+def _with_small_residuals(program: Program, timer: Timer) -> Program:
+    """One rank has no stash, but what its unrolled layers save is shrunk as a stash would be."""
+    prices = StashPrices(lambda value: value.nbytes, timer)
+
+    def shrunk(body: Program, same: Collection[Value]) -> Program:
+        return prune(shrink_residuals(body, list(Role), same, prices))
+
+    def in_loop(loop: Loop) -> Loop:
+        return loop.with_bodies(shrunk(loop.body, invariant(loop.body.ops, loop.shared_inputs)))
+
+    if program.find(Loop):
+        return program.replacing(Loop, in_loop)
+    return shrunk(program, forms_of_inputs(program))
 
 
 def local_loop(view: LocalView) -> Loop:

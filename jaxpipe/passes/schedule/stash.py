@@ -49,7 +49,7 @@ def shrink_stashes(
 ) -> Program:
     """Makes each job with one of `roles` compute again what it had better not read from others."""
     same = invariant(body.ops, shared)
-    body = _shrink_residuals(body, roles, same, prices)
+    body = shrink_residuals(body, roles, same, prices)
     constants = invariant(body.ops, ())
     producers = dict(body.producers)
     tasks = ops_by_task(body)
@@ -118,7 +118,7 @@ def _copies(
     return builder.ops, new
 
 
-def _shrink_residuals(
+def shrink_residuals(
     body: Program, roles: Collection[Role], same: Collection[Value], prices: StashPrices
 ) -> Program:
     """Shrinks the residuals that one scan over layers stacks for another, as for a job's stash."""
