@@ -108,7 +108,7 @@ class Case:
     hardware: str | None
     """What the cut and the schedule are chosen for. The step runs on CPUs all the same."""
     no_latency: bool
-    """Whether that hardware has none, so that small arrays are split as large ones would be."""
+    """Whether that hardware has none, and slow matmuls, so that a small model counts as large."""
     slow_network: bool
     """Whether that hardware has a node for each rank, far apart, so that hand-offs are split."""
     as_on_gpus: bool

@@ -186,7 +186,7 @@ def _hardware(case: Case) -> Any:
     hardware = jp.Hardware.named(case.hardware)
     if case.no_latency:
         latencies = {"kernel_latency": 0, "link_latency": 0, "network_latency": 0}
-        hardware = replace(hardware, tile=1, wave=1, **latencies)
+        hardware = replace(hardware, flops=4e12, tile=1, wave=1, **latencies)
     if not case.slow_network:
         return hardware
     rank = math.prod(size for axis, size in case.mesh.items() if axis != "pipe")

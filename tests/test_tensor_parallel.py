@@ -1,4 +1,4 @@
-"""What tensor parallelism gets on GPUs: a residual stream that is split by tokens."""
+"""What tensor parallelism gets on GPUs: a split residual stream, and collectives in halves."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
 
-# To a chip without latencies, a small model is what a large one is to a real chip.
-QUICK = replace(
-    jp.Hardware.named("h100"), kernel_latency=0, link_latency=0, network_latency=0, tile=1, wave=1
-)
+# To a slow chip without latencies, a small model is what a large one is to a real chip.
+LATENCIES = {"kernel_latency": 0, "link_latency": 0, "network_latency": 0}
+QUICK = replace(jp.Hardware.named("h100"), flops=4e12, tile=1, wave=1, **LATENCIES)
 
 
 BY_TOKEN = P("model")
@@ -58,6 +57,7 @@ def test_all_reduces_become_reduce_scatters_and_gathers(scanned, plain, rows, op
         fn = jp.value_and_grad(helpers.lm_loss, microbatches=4)
     step, _ = helpers.check(fn, mesh, *args, in_specs=specs(scanned), hardware=QUICK, **options)
     assert activations(step, *args) == {"all_gather", "reduce_scatter"}
+    assert "join_halves" in step.plan(*args).program(after="halve")
 
 
 @pytest.mark.parametrize("embed", [BY_TOKEN, P(None, "model"), P()])
@@ -95,3 +95,82 @@ def test_a_pinned_layout_stays():
     program = planned(partial(helpers.lm_loss, layer=layer), 8, hardware=QUICK)
     sines = [line for line in program.splitlines() if "= sin" in line]
     assert sines and all("f32[1,8,16]{data,_,_}" in line for line in sines)
+
+
+def halved(step, *args):
+    """The names of the collectives that run in halves."""
+    found = set()
+    for eqn, _ in helpers.emitted(step, *args):
+        if eqn.primitive.name in helpers.COLLECTIVES and "half_1" in str(eqn.ctx.xla_metadata):
+            found.add(eqn.primitive.name)
+    return found
+
+
+def two_matmuls(x, up, down):
+    return jnp.tanh(x @ up) @ down
+
+
+def between_gather_and_scatter(x, up, down):
+    gathered = jp.shard(jnp.cos(jp.shard(x, P("model"))), P(None, None))
+    y = jp.shard(gathered @ up, P(None, "model")) * jnp.arange(len(x))[:, None] / len(x)
+    return jp.shard(jp.shard(y, P(None, "model")) @ down, P("model")), y
+
+
+def experts(x, up, down):
+    tokens = jp.shard(x.reshape(4, 4, 4, 16).swapaxes(0, 1), P("model"))
+    y = jnp.einsum("egch,ehd->egcd", jnp.einsum("egcd,edh->egch", tokens, up), down)
+    return jp.shard(jp.shard(y, P("model")), P(None, "model"))
+
+
+@pytest.mark.parametrize(
+    ("fn", "weights", "in_specs", "kinds"),
+    [
+        (two_matmuls, (), (P(), P(None, "model"), P("model")), {"psum"}),
+        (
+            between_gather_and_scatter,
+            (),
+            (P(), P(None, "model"), P("model")),
+            {"all_gather", "reduce_scatter"},
+        ),
+        (experts, (4,), (P("model"), P("model"), P("model")), {"all_to_all"}),
+    ],
+)
+def test_each_kind_of_collective_travels_in_halves(fn, weights, in_specs, kinds):
+    def step(params, x):
+        return fn(jnp.sin(x), *params)
+
+    hidden = 32 if weights else 128
+    params = (
+        helpers.normal(0, *weights, 16, hidden) / 4,
+        helpers.normal(1, *weights, hidden, 16) / 11,
+    )
+    args, in_specs = (params, helpers.normal(2, 64, 16)), (in_specs[1:], in_specs[0])
+    step, _ = helpers.check(step, jp.make_mesh(model=4), *args, in_specs=in_specs, hardware=QUICK)
+    assert halved(step, *args) == kinds
+
+
+def test_the_plan_counts_what_the_halves_hide():
+    """With links as slow as the chip, half an all-reduce hides behind half a matmul."""
+    hardware = replace(QUICK, flops=2e6, sustained_flops=1, link_bandwidth=1e6, sustained_links=1)
+    args = [(jnp.ones((64, 4), "bfloat16"), jnp.ones((4, 16), "bfloat16"))]
+    matmul = all_reduce = 2 * 64 * 16 / 1e6
+
+    def seconds(overlap):
+        chip = replace(hardware, overlap=overlap, vector_flops=1e30)
+        in_specs = ((P(None, "model"), P("model")),)
+        mesh = AbstractMesh((2,), ("model",))
+        return (
+            jp.parallelize(mesh, in_specs=in_specs, hardware=chip)(lambda pair: pair[0] @ pair[1])
+            .plan(*args)
+            .seconds
+        )
+
+    assert seconds(0) == pytest.approx(matmul + all_reduce, rel=0.05)
+    assert seconds(1) == pytest.approx(matmul + all_reduce / 2, rel=0.05)
+
+
+@pytest.mark.parametrize("hardware", ["h100", "v5p", None])
+def test_nothing_is_halved_for_a_small_model_or_another_chip(hardware):
+    mesh, args = AbstractMesh((2, 2), ("data", "model")), (model(True), helpers.tokens(2, 8))
+    step = jp.parallelize(mesh, in_specs=specs(True), hardware=hardware)(helpers.lm_loss)
+    assert "join_halves" not in step.plan(*args).program(after="halve")

@@ -197,13 +197,15 @@ def inputs_behind(ops: Sequence[Op], values: Iterable[Value]) -> set[Value]:
 
 
 def part_of_body(ops: Sequence[Op], body: Program) -> Program:
-    """Some ops of `body`, as a program that returns their `Result`s and what other ops read."""
-    inside = set(ops)
+    """Some ops of `body`, as a program that returns what `body` returns or its other ops read."""
+    inside, returned = set(ops), set(body.outputs)
     outputs = [
         value
         for op in ops
         for value in op.outputs
-        if isinstance(op, Result) or not inside.issuperset(body.consumers[value])
+        if isinstance(op, Result)
+        or value in returned
+        or not inside.issuperset(body.consumers[value])
     ]
     return Program(tuple(free_values(ops)), tuple(ops), tuple(outputs))
 

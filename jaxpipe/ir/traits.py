@@ -142,7 +142,8 @@ _HARMLESS_ROWS = (
     (_T.IN_PLACE, "layer"),  # Its body decides.
     (_T.ANY_FLOAT, "join_stack split_stack"),
     (_FUSED | _T.IN_PLACE, "by_rank"),
-    (_FUSED, "from_rank mask splice"),
+    (_FUSED, "from_rank join_halves mask splice"),
+    (_FUSED | _T.SLICES, "half"),
     (_FUSED | _T.KEEPS_ORDER | _T.SLICES, "local_slice"),
     # The ops by which the models of time and memory count a loop's buffers.
     (_T.FUSIBLE | _T.SLICES, "load"),

@@ -28,7 +28,7 @@ from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.labelling import CostGraph
 from jaxpipe.partitioner.seconds import Seconds
-from jaxpipe.partitioner.sequence import may_split_tokens, split_tokens
+from jaxpipe.partitioner.sequence import axes_for_tokens, split_tokens
 from jaxpipe.partitioner.spanning import split_spanning_chunks
 from jaxpipe.sharding.alternatives import layouts_along, solutions_along
 from jaxpipe.sharding.solver import Solution
@@ -38,9 +38,9 @@ from jaxpipe.target.timer import Timer
 def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) -> Inferred:
     """The layouts for `program`. They differ from `seeds` only around conflicts and all-reduces."""
     is_settled = not seeds.dims or all_agree(program, seeds, requests)
-    splits_tokens = may_split_tokens(seeds, requests, timer)
+    token_axes = axes_for_tokens(seeds, requests, timer)
     seeds = split_spanning_chunks(program, seeds, requests.pipe_axis)
-    if is_settled and not splits_tokens:
+    if is_settled and not token_axes:
         return seeds
     forecast = Forecast(program, seeds, requests, timer.links.sizes)
     conflicts, seconds = Conflicts(forecast, requests), Seconds(timer, seeds.sizes)
@@ -51,8 +51,8 @@ def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) 
             before = {value: forecast.splitting(value, axes) for value in freedom.stored}
             changed |= dict.fromkeys(_Problem(forecast, axes, freedom, seconds).solve(), axes)
             has_hoisted |= any(old - forecast.splitting(v, axes) for v, old in before.items())
-    if splits_tokens:
-        changed |= split_tokens(forecast, conflicts.fixed, seconds)
+    if token_axes:
+        changed |= split_tokens(forecast, token_axes, conflicts.fixed, seconds)
 
     chosen = {value for site in changed for value in site.values} - conflicts.fixed
     dims = {**seeds.dims, **{value: forecast.held[value].dims for value in chosen}}

@@ -93,7 +93,7 @@ class Forecast:
 
     def __init__(self, program: Program, inferred: Inferred, requests: Requests, mesh: Sizes):
         self.program, self.inferred, self._mesh = program, inferred, mesh
-        self.pipe_axis = requests.pipe_axis
+        self._pipe = requests.pipe_axis
         self.programs: dict[Program, int] = defaultdict(int)
         self.sum_carries: set[Value] = set()
         self._count_runs(program, 1)
@@ -182,7 +182,7 @@ class Forecast:
                 _arrays(operands, held),
                 _arrays(results, goals),
                 tuple(sizes.items()),
-                None if op in self._spanning else self.pipe_axis,
+                None if op in self._spanning else self._pipe,
                 all(map(self.may_be_partial, results)),
                 op.is_expensive,
             )
@@ -229,7 +229,7 @@ class Forecast:
         """The layouts in which an op without a rule reads its operands."""
         if isinstance(op, ShardMap):
             layouts, _ = manual_layouts(op, self._mesh)
-            return [refined_layout(x.without(self.pipe_axis), self.inferred.sizes) for x in layouts]
+            return [refined_layout(x.without(self._pipe), self.inferred.sizes) for x in layouts]
         return [Layout.replicated(value.ndim) for value in op.inputs]
 
     def _fixed(

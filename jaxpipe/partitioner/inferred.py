@@ -44,6 +44,8 @@ class Inferred:
       weights: The inputs other than the batch, and what cheap ops make of them alone.
       activations: The values that the batch's axes or a constraint split.
       batch_axes: The axes that split the batch.
+      data_axes: Those of them that are not tensor parallelism's, as they are if the guess of the
+        batch has fallen on weights.
       fsdp_axes: The axes that split weights only to save memory, so that each use gathers them.
       at_rest: The axes that split some values only until a loop or a scan reads them.
       chosen: The values around a conflict. Each is brought to its layout as soon as it is made, or
@@ -59,6 +61,7 @@ class Inferred:
     activations: Set[Value] = frozenset()
     batch_axes: Collection[str] = ()
     fsdp_axes: Collection[str] = ()
+    data_axes: Collection[str] = ()
     at_rest: Collection[str] = ()
     chosen: Set[Value] = frozenset()
     splits: Mapping[Value, tuple[Hashable, Split]] = field(default_factory=dict)

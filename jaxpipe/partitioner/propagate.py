@@ -7,7 +7,7 @@ same axis (FSDP), it is the weight that gets gathered. The pipe axis is added la
 `spanning.py` and `complete.py`.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jaxpipe.frontend.specs import constrained_dims
 from jaxpipe.ir.layout import Dims, Sizes
@@ -43,8 +43,21 @@ def propagate(program: Program, requests: Requests, mesh: Sizes) -> Inferred:
             break
         sizes = with_sub_axes(sizes, *part)
     batch_axes = _batch_axes(requests, sizes)
-    known = all_values(program)
-    return Inferred(sizes, spread.sharded(), known, weights, activations, batch_axes, batch_axes)
+    known, dims = all_values(program), spread.sharded()
+    data_axes = {axis for axis in batch_axes if _splits_alike(axis, requests.batch, dims)}
+    return Inferred(sizes, dims, known, weights, activations, batch_axes, batch_axes, data_axes)
+
+
+def _splits_alike(axis: str, values: Collection[Value], dims: Mapping[Value, Dims]) -> bool:
+    """Whether `axis` splits the same dimension of all those `values` that it splits.
+
+    If a step has no loop and only its weights are split, those are taken for its batch. But tensor
+    parallelism splits some by rows and others by columns.
+    """
+    found = {
+        dim for value in values for dim, axes in enumerate(dims.get(value, ())) if axis in axes
+    }
+    return len(found) <= 1
 
 
 def spread_given(

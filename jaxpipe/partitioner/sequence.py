@@ -30,17 +30,21 @@ _Reshard = tuple[Value, Layout, Layout, Hashable]
 """A value, its layouts before and after, and the job whose readers share that reshard."""
 
 
-def may_split_tokens(inferred: Inferred, requests: Requests, timer: Timer) -> bool:
-    """Whether the hardware is GPUs, and some axis splits arrays but not the batch."""
+def axes_for_tokens(inferred: Inferred, requests: Requests, timer: Timer) -> set[str]:
+    """The axes that split some arrays but not the batch, if the hardware is GPUs."""
     if not timer.platform.uses_nccl:
-        return False
+        return set()
     used = {axis for dims in set(inferred.dims.values()) for axes in dims for axis in axes}
-    return bool(used - {requests.pipe_axis, *inferred.batch_axes})
+    return used - {requests.pipe_axis, *inferred.data_axes}
 
 
-def split_tokens(forecast: Forecast, fixed: Set[Value], seconds: Seconds) -> dict[Site, Axes]:
+def split_tokens(
+    forecast: Forecast, allowed: Set[str], fixed: Set[Value], seconds: Seconds
+) -> dict[Site, Axes]:
     """Splits the regions that pay in `forecast`. Returns the sites that change, with their axes."""
-    graph = _Graph(forecast, {*fixed, *forecast.inferred.weights, *forecast.program.outputs})
+    graph = _Graph(
+        forecast, allowed, {*fixed, *forecast.inferred.weights, *forecast.program.outputs}
+    )
     changed: dict[Site, Axes] = {}
     tried: set[tuple[Value, int, Axes]] = set()
     settled: set[Value] = set()
@@ -62,10 +66,10 @@ class _Graph:
 
     Attributes:
       fixed: The values that keep their layouts.
-      sums: The activations that are reduced over other axes than the batch's, largest first.
+      sums: The activations that are reduced over the `allowed` axes, largest first.
     """
 
-    def __init__(self, forecast: Forecast, fixed: Set[Value]) -> None:
+    def __init__(self, forecast: Forecast, allowed: Set[str], fixed: Set[Value]) -> None:
         self.forecast, self.fixed = forecast, fixed
         self.order = {site: i for i, site in enumerate(forecast.sites)}
         self.readers: dict[Value, list[Site]] = defaultdict(list)
@@ -75,16 +79,15 @@ class _Graph:
                 self.readers[value].append(site)
             for value in site.results:
                 self.makers[value].append(site)
-        self.sums = dict(sorted(self._sums(), key=lambda each: -each[0].size))
+        self.sums = dict(sorted(self._sums(allowed), key=lambda each: -each[0].size))
 
-    def _sums(self) -> Iterator[tuple[Value, Axes]]:
+    def _sums(self, allowed: Set[str]) -> Iterator[tuple[Value, Axes]]:
         forecast = self.forecast
-        others = *forecast.inferred.batch_axes, forecast.pipe_axis or ""
         for site in forecast.sites:
             for value, move in site.moves:
                 is_activation = value not in self.fixed and value not in forecast.terms
                 is_sum = is_activation and move.kind in ("psum", "psum_scatter")
-                if is_sum and (axes := without(move.axes, others)):
+                if is_sum and (axes := tuple(axis for axis in move.axes if axis in allowed)):
                     yield value, axes
 
 

@@ -185,10 +185,10 @@ def _bytes(move: Op) -> int:
 
 
 def _alike(moves: Sequence[Op]) -> list[list[Op]]:
-    """`moves`, grouped by axes and dtype. Only moves of one group can be merged."""
+    """`moves`, grouped by axes, dtype and context. Only moves of one group can be merged."""
     groups: dict[Hashable, list[Op]] = defaultdict(list)
     for op in moves:
-        groups[cast(Reshard, op).moves[0].axes, op.inputs[0].dtype].append(op)
+        groups[cast(Reshard, op).moves[0].axes, op.inputs[0].dtype, op.context].append(op)
     return list(groups.values())
 
 

@@ -90,8 +90,8 @@ class Plan(PlanFigures):
 
         Args:
           after: "trace", "cut", "differentiate", "divide", "hoist", "regroup", "pad", "span",
-            "layout", "schedule", "place", "partition", "unroll", "overlay", "prefetch", "combine"
-            or "lower". The last gives what every device runs.
+            "layout", "schedule", "place", "partition", "unroll", "halve", "overlay", "prefetch",
+            "combine" or "lower". The last gives what every device runs.
 
         Returns:
           Text with one op on each line, followed by its role, chunk and rank.

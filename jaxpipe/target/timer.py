@@ -178,8 +178,8 @@ def _waits(
     """How long the device waits for each collective, by its position among `kernels`.
 
     Collectives run one at a time, each as soon as its operands are ready. Meanwhile the device
-    runs the first kernel in the program's order that waits for nothing. So a gather of 3 ms, beside
-    a matmul of 2 ms that doesn't read it, is waited for 1 ms.
+    runs a kernel that waits for nothing: first those that the earliest collective needs. So a
+    gather of 3 ms, beside a matmul of 2 ms that doesn't read it, is waited for 1 ms.
     """
     made_by = {value: i for i, kernel in enumerate(kernels) for value in kernel.root.outputs}
     missing = [{made_by[value] for value in kernel.reads if value in made_by} for kernel in kernels]
@@ -188,13 +188,17 @@ def _waits(
         for source in sources:
             readers[source].append(i)
 
+    needed_by = [i if i in sending else len(kernels) for i in range(len(kernels))]
+    for i in reversed(range(len(kernels))):
+        needed_by[i] = min([needed_by[i], *(needed_by[reader] for reader in readers[i])])
+
     def freed_by(done: int) -> Iterator[int]:
         for reader in readers[done]:
             missing[reader].remove(done)
             if not missing[reader]:
                 yield reader
 
-    ready: list[int] = []
+    ready: list[tuple[int, int]] = []
     in_flight: deque[tuple[float, int]] = deque()  # When each collective ends, and its position.
     now, waits, freed = 0.0, {}, [i for i, sources in enumerate(missing) if not sources]
     while True:
@@ -202,12 +206,12 @@ def _waits(
             if i in sending:
                 in_flight.append((max(now, in_flight[-1][0] if in_flight else 0) + seconds[i], i))
             else:
-                heapq.heappush(ready, i)
+                heapq.heappush(ready, (needed_by[i], i))
         if in_flight and (not ready or in_flight[0][0] <= now):
             end, done = in_flight.popleft()
             waits[done], now = max(end - now, 0.0), max(end, now)
         elif ready:
-            done = heapq.heappop(ready)
+            _, done = heapq.heappop(ready)
             now += seconds[done]
         else:
             return waits

@@ -102,10 +102,10 @@ def _slice(op: Op) -> Rule:
     [x], [y] = op.inputs, op.outputs
     strides = op.params["strides"] or (1,) * x.ndim
     factors = labels(x, [d for d in range(x.ndim) if y.shape[d] * strides[d] != x.shape[d]])
-    return _rearranging(op, factors, factors, _local_slice)
+    return _rearranging(op, factors, factors, local_slice)
 
 
-def _local_slice(shard: Shard, x: Any) -> Sequence[Any]:
+def local_slice(shard: Shard, x: Any) -> Sequence[Any]:
     return shard.bind(x, limit_indices=tuple(map(min, shard.op.params["limit_indices"], x.shape)))
 
 
