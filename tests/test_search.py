@@ -264,6 +264,13 @@ def test_one_row_on_each_device_can_be_rematerialized():
     assert all(each.plan.time["recomputation"] for each in found)
 
 
+def test_equal_layers_are_rematerialized_on_one_rank_without_chunks():
+    found = search(plain(mlp_loss), layers(64, 8), sizes={"pipe": 1}, remat=True, **WHOLE)
+    assert {each.options["chunks"] for each in found} == {1}
+    assert any("microbatches" not in each.options for each in found)
+    assert all(each.plan.time["recomputation"] for each in found)
+
+
 def test_weights_that_only_an_odd_axis_divides_are_counted_as_split():
     fn, args = plain(mlp_loss), layers(243, 2, rows=2)
     options = {"in_specs": (jp.rules({"w$": P(None, "model")}), None, None), "microbatches": None}

@@ -172,13 +172,21 @@ class Estimator:
 
     def _seconds(self, setting: Setting, mesh: _Mesh, split: _Split) -> float:
         amounts, ranks, count = mesh.amounts, mesh.ranks, mesh.microbatches
-        recomputed = _recomputed(setting, mesh, split)
+        recomputed = _recomputed(setting, mesh, split, self.space.layers)
         # One micro-batch through the whole model, and the collectives after the loop.
         work = amounts.forward * (1 + recomputed) + amounts.backward
         reduction = amounts.reduction
         if split.fsdp > 1:
             per_byte = self._gathers(setting.sizes, entry_axes(setting.fsdp_axis))
-            if setting.fsdp_gather == "job":
+            has_loop = setting.microbatches or self.space.own_microbatches
+            is_by_layer = setting.fsdp_gather == "job" or not has_loop
+            if is_by_layer and mesh.timer.platform.adds_in_products:
+                # Prefetched, they hide behind the layers, but for a job's first and last.
+                sent = per_byte * amounts.operands * (3 if setting.fsdp_gather == "job" else 2)
+                bare = min(ranks * split.chunks / max(self.space.layers, 1), 1)
+                work += sent - self._hardware.overlap * min(sent, work) * (1 - bare)
+                reduction = 0.0
+            elif setting.fsdp_gather == "job":
                 sent = (2 + recomputed) * amounts.operands + amounts.gradients
                 work += (1 - self._hardware.overlap) * per_byte * sent
                 reduction = 0.0
@@ -210,15 +218,17 @@ class Estimator:
             model /= split.fsdp
 
         if ranks == 1:
-            held, stash = 1.0, _RESIDUALS * amounts.stash
+            is_shrunk = self.space.layers and mesh.timer.platform.adds_in_products
+            held, stash = 1.0, (1 if is_shrunk else _RESIDUALS) * amounts.stash
         else:
             held = min(mesh.microbatches, max(split.schedule.held * ranks, 1)) * split.schedule.kept
             stash = held * split.own * amounts.stash
-        if setting.remat and ranks * split.chunks > 1:
-            # Only inputs and saved products wait, and one chunk at a time has its residuals.
+        parts = max(ranks * split.chunks, self.space.layers)
+        if setting.remat and parts > 1:
+            # Only inputs and saved products wait, and one chunk or layer at a time has residuals.
             saved = 0.0 if setting.remat is True else min(amounts.products, amounts.stash)
-            stash = held * (saved * split.own + split.chunks * amounts.hand_off)
-            stash += _RESIDUALS * amounts.stash * split.share
+            stash = held * (saved * split.own + parts / ranks * amounts.hand_off)
+            stash += _RESIDUALS * amounts.stash * (1 / parts if self.space.layers else split.share)
         head = max(amounts.head_stash, 0) + _TEMPORARIES * amounts.head_largest
         working = max(_TEMPORARIES * amounts.largest, head / (ranks if split.spans else 1))
         results = amounts.results / ranks / split.zero
@@ -243,11 +253,13 @@ def _rounds(ranks: int, chunks: int, microbatches: int, schedule: _ScheduleModel
     return max(of_a_rank, of_the_last)
 
 
-def _recomputed(setting: Setting, mesh: _Mesh, split: _Split) -> float:
+def _recomputed(setting: Setting, mesh: _Mesh, split: _Split, layers: int) -> float:
     """The share of the forward pass for which `remat` takes time again."""
     if not setting.remat:
         return 0.0
     share = 1.0 if setting.remat is True else _CHEAP_OPS
+    if layers:
+        return share
     if mesh.ranks == 1:
         return share * (1 - 1 / split.chunks)  # The last chunk isn't computed again.
     # The last chunk's backward job has all its forward ops, and the other ranks wait for it.

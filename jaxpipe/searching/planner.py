@@ -112,15 +112,15 @@ class Planner:
             return Planned(setting, Candidate(sizes, keywords, make_plan(compilation)), warned)
 
     def _traced_for(self, options: Options) -> Traced:
-        will_be_cut = options.microbatches is not None
-        program = prune(_copied(self._traced.program, will_be_cut), marks=will_be_cut)
+        keeps_marks = options.microbatches is not None or callable(options.remat)
+        program = prune(_copied(self._traced.program, keeps_marks), marks=keeps_marks)
         return replace(self._traced, program=program)
 
 
 def _copied(program: Program, keeps_names: bool) -> Program:
     """`program` with new bodies, since passes leave notes on those, which are for one mesh.
 
-    Only a loop, or a step that will get one, has a use for the names of `checkpoint_name`.
+    Only a loop or a policy has a use for the names of `checkpoint_name`.
     """
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:

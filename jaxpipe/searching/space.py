@@ -15,10 +15,12 @@ from jaxpipe.frontend.specs import axes_named
 from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.program import Value
+from jaxpipe.ir.program import Role, Value
+from jaxpipe.ir.weights import forms_of_weights
 from jaxpipe.passes import segment_shares
 from jaxpipe.passes.batch import batch_inputs, likeliest_batch, state_arguments
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.differentiate.policies import runs_layers
 from jaxpipe.report import names
 from jaxpipe.schedules import Schedule
 from jaxpipe.searching.planner import Planner
@@ -47,6 +49,7 @@ class Space:
       axes: All axes, with those last that need the fastest links.
       own_microbatches: Their number, if the step makes its own loop.
       segments: The model's segments, or None if the step can't have a loop.
+      layers: How many equal layers `remat` would act on one by one.
       obstacle: The error that keeps the step from having several micro-batches, if any does.
     """
 
@@ -63,6 +66,7 @@ class Space:
         self.axes = tuple(dict.fromkeys((*pipe, *self.batch_axes, *self.request.axes)))
         of_loops = {each: segment_shares(traced, each) for each in loops}
         self.segments = of_loops[loop] if loop else None
+        self.layers = _layers(loop) if loop else 0
         # Ranks need a segment of every loop. One rank takes any loop whole.
         self._most_chunks = max(self.segments.most_chunks, 1) if self.segments else 1
         self._most_in_all = max(min((x.most_chunks for x in of_loops.values()), default=1), 1)
@@ -142,8 +146,8 @@ class Space:
         if isinstance(fixed.get("schedule"), Schedule):
             return [fixed["schedule"].microbatches]
         counts = [1] if self.obstacle else divisors(self.rows)
-        # Without a loop, there would be nothing to rematerialize or to cut.
-        needs_loop = fixed.get("remat") or (fixed.get("chunks") or 1) > 1
+        # Without a loop, there would be nothing to cut, and only layers to rematerialize.
+        needs_loop = (fixed.get("remat") and not self.layers) or (fixed.get("chunks") or 1) > 1
         is_flat = sizes.get(self.request.pipe_axis, 1) == 1
         return [None, *counts] if is_flat and not needs_loop else counts
 
@@ -168,12 +172,13 @@ class Space:
         return [self.request.fixed[name]] if name in self.request.fixed else choices
 
     def _pipelines_on(self, ranks: int, has_loop: bool) -> list[_Pipelining]:
-        """On one rank, chunks only say which parts of the model are rematerialized together."""
+        """On one rank, chunks only say what to rematerialize together, if layers don't say that."""
         segments, fixed = self.segments, self.request.fixed
         most = min(_MOST_CHUNKS, self._most_chunks // ranks) if has_loop else 1
         most = max(most, 2) if "schedule" in fixed else most  # A V shape takes no other number.
         spans = (False, True) if ranks > 1 and segments and segments.has_ends else (False,)
-        remats = (False, SAVE_PRODUCTS, True) if self.trains and has_loop else (False,)
+        may_remat = self.trains and (has_loop or self.layers)
+        remats = (False, SAVE_PRODUCTS, True) if may_remat else (False,)
         found: list[_Pipelining] = []
         for chunks in self._choices("chunks", *range(1, most + 1)):
             named = schedules.contenders(ranks, chunks or 1, v_shapes=True)
@@ -183,7 +188,7 @@ class Space:
                     each = self._choices("span", *spans), self._choices("remat", *remats)
                     found += (_Pipelining(schedule, chunks, *x) for x in itertools.product(*each))
         if ranks == 1 and not fixed.keys() & {"chunks", "schedule", "cut"}:
-            useful = [each for each in found if (each.chunks != 1) == bool(each.remat)]
+            useful = [x for x in found if (x.chunks != 1) == bool(x.remat and not self.layers)]
             return useful or found
         return found
 
@@ -214,6 +219,12 @@ class Space:
 def _main_loop(loops: Sequence[Loop]) -> Loop | None:
     """The first that takes a gradient, or else the first."""
     return max(loops, key=lambda loop: bool(loop.trained), default=None)
+
+
+def _layers(loop: Loop) -> int:
+    weights = forms_of_weights(loop.body, loop.shared_inputs)
+    forward = [op for op in loop.body.ops if op.tag.role is not Role.BACKWARD]
+    return sum(op.trips for op in forward if runs_layers(op, weights))
 
 
 def _batch(traced: Compilation, loop: Loop | None) -> tuple[int, Axes, Axes, Axes]:
