@@ -15,10 +15,11 @@ from functools import partial
 import jax.numpy as jnp
 
 from jaxpipe.ir.loop import Loop, Result
-from jaxpipe.ir.ops import Layer
+from jaxpipe.ir.ops import Layer, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import renamed
+from jaxpipe.ir.traits import Trait
 
 _WIDE = jnp.dtype("float32")
 
@@ -33,7 +34,28 @@ def adapt_to_gpus(program: Program) -> Program:
         summed = [i for i, at in enumerate(positions) if loop.reductions[at] is Reduction.SUM]
         return loop.with_bodies(_widened(loop.body, summed))
 
-    return program.replacing(Loop, adapt)
+    return _with_matmuls_first(program.replacing(Loop, adapt))
+
+
+def _with_matmuls_first(program: Program) -> Program:
+    """Writes `total + x @ w` as `x @ w + total`.
+
+    XLA offers an addition only to the matmul on its left. In a sum of three matmuls, that one has
+    taken the first addition already, so the second would be a kernel of its own.
+    """
+
+    def is_matmul(value: Value) -> bool:
+        return value in program.producers and program.producers[value].name == "dot_general"
+
+    ops = []
+    for op in program.ops:
+        if op.has(Trait.ADDS) and is_matmul(op.inputs[1]) and not is_matmul(op.inputs[0]):
+            op = op.rewired(op.inputs[::-1], op.outputs, op.tag)
+        elif isinstance(op, Loop | Scan):
+            body = op.body.once(_with_matmuls_first, partial(_with_matmuls_first, op.body))
+            op = op.with_bodies(body)
+        ops.append(op)
+    return program.with_ops(ops)
 
 
 def _widened(program: Program, positions: Collection[int]) -> Program:
