@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -36,6 +36,10 @@ class OpContext:
             compute_type or self.compute_type,
             partitionable if changed else None,
         )
+
+    def with_default(self, name: str, value: str) -> "OpContext":
+        """The context with an item of metadata, unless the user has set that one."""
+        return replace(self, metadata=tuple(sorted(({name: value} | dict(self.metadata)).items())))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:

@@ -6,10 +6,10 @@ of `x` in two halves, the first half's sum travels while the second half is mult
     chip    x0 @ w | x1 @ w | next(y0) | next(y1)
     links          | psum   | psum     |
 
-`regions.py` finds the ops that can run in halves together, and `rewrite.py` doubles them. XLA's
-scheduler does the rest. A job or a scan's body is halved only if the time model finds that faster.
-A backward pass mostly isn't, since its collectives hide behind the matmuls of its weights'
-gradients.
+`regions.py` finds the ops that can run in halves together, and `rewrite.py` doubles them.
+`order.py` guides XLA's scheduler. A job or a scan's body is halved only if the time model finds
+that faster. A backward pass mostly isn't, since its collectives hide behind the matmuls of its
+weights' gradients.
 
 It needs a partitioned program whose layers are unrolled. It changes only programs for GPUs.
 """
@@ -25,6 +25,7 @@ from jaxpipe.ir.program import Op, Program
 from jaxpipe.ir.rewrite import part_of_body
 from jaxpipe.ir.traits import Trait
 from jaxpipe.passes.compilation import Compilation
+from jaxpipe.passes.halve.order import with_durations
 from jaxpipe.passes.halve.regions import find_cuts
 from jaxpipe.passes.halve.rewrite import in_halves
 from jaxpipe.sharding.ops import Reshard
@@ -83,10 +84,10 @@ class _Halver:
         for dim in range(max((op.inputs[0].ndim - 1 for op in collectives), default=0)):
             if cuts := find_cuts(program, collectives, dim):
                 options.append(in_halves(program, cuts))
-        if not options:
-            return program
-        best = min(options, key=seconds)
-        return best if seconds(best) < (1 - _LEAST_GAIN) * seconds(program) else program
+        best = min(options, key=seconds, default=None)
+        if best and seconds(best) < (1 - _LEAST_GAIN) * seconds(program):
+            program = best
+        return with_durations(program, self.timer) if collectives else program
 
     def _collectives(self, ops: Collection[Op]) -> list[Reshard]:
         """Those of `ops` that move activations, if there is a matmul to hide them behind."""

@@ -9,6 +9,7 @@ from jax import lax
 from jaxpipe.ir.ops import Barrier
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, ancestors
+from jaxpipe.passes.halve.order import staggered
 from jaxpipe.passes.halve.regions import Cut, Cuts, local_function
 from jaxpipe.sharding.ops import Local, Reshard
 
@@ -80,7 +81,9 @@ def in_halves(program: Program, cuts: Cuts) -> Program:
             )
         builder.ops += joins
     kept = {op for op in program.ops if op not in cuts}
-    return program.with_ops(ancestors(builder.ops, program.outputs, also=kept))
+    program = program.with_ops(ancestors(builder.ops, program.outputs, also=kept))
+    sent = [halves[op.outputs[0], cuts[op][-1]] for op in cuts if isinstance(op, Reshard)]
+    return staggered(program, [(x[0], x[1]) for x in sent if x[0] in program.producers])
 
 
 def _halves(value: Value, cut: Cut) -> list[Value]:
@@ -93,7 +96,7 @@ def _for_half(op: Op, index: int) -> Op:
     """Collectives get a key for each half, or XLA would merge the two again."""
     if isinstance(op, Reshard):
         moves = tuple(replace(move, sent=move.sent / 2) for move in op.moves)
-        metadata = *op.context.metadata, ("combiner_key", f"half_{index}")
-        return replace(op, moves=moves, context=replace(op.context, metadata=metadata))
+        context = op.context.with_default("combiner_key", f"half_{index}")
+        return replace(op, moves=moves, context=context)
     function = local_function(op)
     return Local.of(op, {}, function) if function and not isinstance(op, Local) else op
