@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxpipe.backend.checks import check_guards
 from jaxpipe.backend.groups import LeafGroup
+from jaxpipe.backend.overlapped import with_overlapped_loops
 from jaxpipe.backend.scatters import without_guarded_scatters
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.jaxprs import from_jaxpr
@@ -36,9 +37,9 @@ def emit(
     weak = [group.like.weak for group in outputs]
 
     def device(*args: Any) -> list[Any]:
-        staged = program
+        staged = with_overlapped_loops(program)
         if without_scatters:
-            jaxpr = jax.make_jaxpr(partial(evaluate, program))(*args)
+            jaxpr = jax.make_jaxpr(partial(evaluate, staged))(*args)
             primitives = from_jaxpr(jaxpr, final=True, keep_layouts=True)
             differ = [group.differs_between_ranks(target) for group in inputs]
             staged = without_guarded_scatters(primitives, differ, target.pipe_axis)

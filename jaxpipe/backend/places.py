@@ -169,7 +169,11 @@ class Place(NamedTuple):
         are left to the compiler, as they are in a scan.
         """
         row, is_plain = self.buffer.row, self.buffer.use is None and self.buffer.number
-        if not platform.fixes_buffer_layouts or len(row) < 2 or is_key(self.buffer) or is_plain:
+        if len(row) < 2 or is_key(self.buffer) or is_plain:
+            return block
+        if platform.adds_in_products:
+            return with_layout_constraint(block, MemoryLayout(tuple(range(block.ndim))))
+        if not platform.fixes_buffer_layouts:
             return block
         free, last = list(range(1, block.ndim)), list[int]()
         for side in reversed(TPU_TILE):

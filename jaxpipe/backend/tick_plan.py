@@ -96,6 +96,16 @@ class TickPlan:
     streamed: Mapping[Routine, Mapping[Value, Source | Sink]]
     copies: Sequence[Copies]
 
+    @property
+    def iterations(self) -> int:
+        return len(self.table.ticks) // self.table.period
+
+    def runs(self, routine: Routine) -> np.ndarray:
+        """For each tick, whether any rank runs `routine` in it."""
+        if routine.first_task in self.spanning:
+            return self.spanning[routine.first_task][:, 0] != IDLE
+        return (self.jobs[:, :, 0] == self.routines.index(routine)).any(1)
+
     def carrier(self, hand_off: HandOff) -> HandOff:
         """The one of `departures` whose `ppermute` brings what `hand_off` delivers."""
         return hand_off if hand_off in self.departures else hand_off._replace(late=False)

@@ -15,7 +15,7 @@ over all state would make XLA copy the stashes. No hand-off is under such a guar
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -28,10 +28,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxpipe.backend.copier import Copier, CopyRow, Guard
 from jaxpipe.backend.job import JobRunner, Outbox, State, key_of
+from jaxpipe.backend.pieces import Pieces
 from jaxpipe.backend.places import Buffer, read_row
 from jaxpipe.backend.routines import Routine
+from jaxpipe.backend.stretches import Surroundings
 from jaxpipe.backend.tick_plan import IDLE, HandOff, JobRow, TickPlan
 from jaxpipe.ir.loop import Pipeline
+from jaxpipe.ir.program import Value
 from jaxpipe.schedules import Job
 from jaxpipe.sharding.moves import permute
 from jaxpipe.target import nccl
@@ -49,26 +52,38 @@ class TickLoop(Pipeline):
 
     pipe_axis: str
     plan: TickPlan
+    surroundings: Surroundings
 
     def run(self, *args: Any) -> Sequence[Any]:
-        _, coefficients, *operands = args
-        stacks = defaultdict(list)
-        for position, place in self.plan.weights.items():
-            stacks[place.buffer].append(operands[position])
-        buffers = {buffer: jnp.stack(rows) for buffer, rows in stacks.items()}
-        for position, place in self.plan.weights.items():
-            operands[position] = buffers[place.buffer]
-        return _Ticks(self, self.plan, coefficients, operands).run()
+        ticks = Ticks.of(self, args, range(self.plan.iterations))
+        state, _ = ticks.run(ticks.start(), Pieces((), ()))
+        return [ticks.accumulated(state, position) for position in range(len(self.outputs))]
+
+    def shown(self) -> Mapping[str, Any]:
+        return {name: x for name, x in super().shown().items() if name != "surroundings"}
 
 
 @dataclass(frozen=True)
-class _Ticks:
-    """Stages a `TickLoop` on the arrays `coefficients` and `operands`."""
+class Ticks:
+    """Stages some `iterations` of a `TickLoop`, on the arrays `coefficients` and `operands`."""
 
     loop: TickLoop
     plan: TickPlan
     coefficients: Any
     operands: Sequence[Any]
+    iterations: range
+
+    @staticmethod
+    def of(loop: TickLoop, args: Sequence[Any], iterations: range) -> "Ticks":
+        """`args` are the loop's. One that these iterations don't read may be None."""
+        _, coefficients, *operands = args
+        stacks = defaultdict(list)
+        for position, place in loop.plan.weights.items():
+            stacks[place.buffer].append(operands[position])
+        buffers = {buffer: jnp.stack(rows) for buffer, rows in stacks.items()}
+        for position, place in loop.plan.weights.items():
+            operands[position] = buffers[place.buffer]
+        return Ticks(loop, loop.plan, coefficients, operands, iterations)
 
     @property
     def guard(self) -> Guard:
@@ -79,29 +94,44 @@ class _Ticks:
         plan = self.plan
         return [Copier(x, plan.allocation, plan.table.period, self.guard) for x in plan.copies]
 
-    def run(self) -> list[Any]:
-        """An iteration of the scan has one tick for each phase of the table's period."""
-        plan, period = self.plan, self.plan.table.period
+    def own(self, table: Any) -> Any:
+        """The rows of a table of ticks that are these iterations', by iteration and phase."""
+        by_iteration = table.reshape(-1, self.plan.table.period, *table.shape[1:])
+        return by_iteration[self.iterations.start : self.iterations.stop]
+
+    def runs(self, routine: Routine, phase: int) -> bool:
+        return self.own(self.plan.runs(routine))[:, phase].any()
+
+    def run(self, state: State, pieces: Pieces) -> tuple[State, dict[Value, Any]]:
+        """The state after these iterations, and the results of the `pieces` beside them.
+
+        An iteration of the scan has one tick for each phase of the table's period.
+        """
+        plan, phases = self.plan, range(self.plan.table.period)
         rank = lax.axis_index(self.loop.pipe_axis)
-
-        def by_iteration(table: Any) -> Any:
-            return table.reshape(-1, period, *table.shape[1:])
-
         by_rank = plan.jobs, list(plan.arrivals.values()), [x.tables for x in self.copiers]
         tables = by_rank, list(plan.departures.values()), list(plan.spanning.values())
-        start = self.start()
+        start = state | pieces.start()
+        # The pieces travel in the phase with the most jobs, or else beside the longer ones.
+        jobs = (self.own(plan.jobs)[..., 0] != IDLE).sum((0, 2))
+        busiest = max(reversed(phases), key=jobs.__getitem__)
 
-        def iteration(carried: list[Any], rows: Any) -> tuple[list[Any], None]:
+        def iteration(carried: list[Any], item: Any) -> tuple[list[Any], None]:
             state = dict(zip(start, carried, strict=True)) | {_JOBS_DONE: np.int32(0)}
-            for phase in range(period):
+            number, rows = item
+            for phase in phases:
                 by_rank, departs, spanning = jax.tree.map(lambda row, i=phase: row[i], rows)
                 job, slots, copies = jax.tree.map(lambda row: read_row(row, rank), by_rank)
-                self.tick(state, phase, job, slots, departs, spanning, copies)
+                beside = (pieces, number) if phase == busiest and pieces.parts else None
+                self.tick(state, phase, job, slots, departs, spanning, copies, beside)
             return [state[key] for key in start], None
 
-        end, _ = lax.scan(iteration, list(start.values()), jax.tree.map(by_iteration, tables))
+        numbers = np.arange(len(self.iterations), dtype=np.int32) if pieces.parts else None
+        end, _ = lax.scan(
+            iteration, list(start.values()), (numbers, jax.tree.map(self.own, tables))
+        )
         state = dict(zip(start, end, strict=True))
-        return [self.accumulated(state, position) for position in range(len(self.loop.outputs))]
+        return state, {part.result: state.pop(part.result) for part in pieces.parts}
 
     def start(self) -> State:
         """What the loop carries, before its first tick."""
@@ -139,6 +169,7 @@ class _Ticks:
         departs: Any,
         spanning: Any,
         copies: Sequence[CopyRow],
+        beside: tuple[Pieces, Any] | None,
     ) -> None:
         """Runs one tick, and updates `state`.
 
@@ -146,11 +177,13 @@ class _Ticks:
         plan's arrivals, and `departs` whether any rank has something for each of its departures.
         `spanning` has a row for each spanning task. It is the same on all ranks, so it may guard
         collectives over the pipe axis. `copies` has this rank's row for each stash in host memory.
+        `beside` has the transfers that travel beside the jobs, and the number of their piece.
         """
         plan, period = self.plan, self.plan.table.period
 
         def run_spanning(table: Sequence[Sequence[Job]]) -> None:
-            tasks = {job[:2] for jobs in table[phase::period] for job in jobs}
+            own = table[phase::period][self.iterations.start : self.iterations.stop]
+            tasks = {job[:2] for jobs in own for job in jobs}
             for task, row in zip(plan.spanning, map(JobRow, spanning), strict=True):
                 if task in tasks:
                     [routine] = (each for each in plan.routines if task in each.tasks)
@@ -160,7 +193,7 @@ class _Ticks:
         arriving = {
             hand_off: self.send(state, hand_off, due)
             for hand_off, due in zip(plan.departures, departs, strict=True)
-            if (hand_off.channel.phase + 1) % period == phase
+            if self.own(plan.departures[hand_off])[:, phase].any()
         }
 
         def after_jobs_so_far(x: Any) -> Any:
@@ -173,14 +206,19 @@ class _Ticks:
                     index = after_jobs_so_far(slot)
                     state[buffer] = lax.dynamic_update_index_in_dim(state[buffer], x, index, 0)
 
+        awaited = [x for each, x in arriving.items() if not each.late]
+        if beside and awaited:  # Or these hand-offs could queue behind the pieces.
+            _wait_for_all((state, [_JOBS_DONE]), *((x, list(x)) for x in awaited))
         deliver(late=False)
         row = JobRow(after_jobs_so_far(job))
         copying = list(zip(self.copiers, copies, strict=True))
         fetched = [copier.before_jobs(state, phase, own) for copier, own in copying]
+        if beside:
+            pieces, number = beside
+            transferred = pieces.send(state, after_jobs_so_far(number), _on_stream(plan, 2))
         state |= self.empty_outboxes(phase)
         for position, routine in enumerate(plan.routines):
-            task = routine.first_task
-            if task.kind_index % period == phase and task not in plan.spanning:
+            if self.runs(routine, phase) and routine.first_task not in plan.spanning:
                 self.run_if(row.routine == position, routine, row, state)
         run_spanning(plan.table.after)
         if any(slot and x.copies.overlaps for x, slot in zip(self.copiers, fetched, strict=True)):
@@ -189,10 +227,13 @@ class _Ticks:
             keys = [_JOBS_DONE, *(buffer for each in plan.copies for buffer in each.buffers)]
             landed: list[dict[Any, Any]] = [*fetched, *arriving.values()]
             _wait_for_all((state, keys), *((x, list(x)) for x in landed))
-        elif beside := [x for each, x in arriving.items() if each.late and each.channel.shift]:
+        elif late := [x for each, x in arriving.items() if each.late and each.channel.shift]:
             # If the inbox has another layout, XLA transposes what arrives. Without the barrier it
             # runs that beside the jobs, and the hand-off before them.
-            _wait_for_all((state, [_JOBS_DONE]), *((x, list(x)) for x in beside))
+            _wait_for_all((state, [_JOBS_DONE]), *((x, list(x)) for x in late))
+        if beside:
+            _wait_for_all((state, [_JOBS_DONE]), (transferred, list(transferred)))
+            pieces.deliver(state, number, transferred)
         deliver(late=True)
         for (copier, own), slot in zip(copying, fetched, strict=True):
             copier.after_jobs(state, phase, own, slot)
@@ -211,9 +252,7 @@ class _Ticks:
         outbox = [state[Outbox(buffer)] for buffer in buffers]
 
         def permuted() -> list[Any]:
-            # On a stream of its own, it doesn't hold up the collectives of the job beside it.
-            beside_job = hand_off.late and plan.platform.uses_nccl and nccl.ORDERS_LAUNCHES
-            stream = {"_xla_stream_annotation": "1"} if beside_job else {}
+            stream = _on_stream(plan, 1) if hand_off.late else {}
             with jax.named_scope("hand_off"), set_xla_metadata(**stream):
                 return [permute(x, self.loop.pipe_axis, pairs) for x in outbox]
 
@@ -265,6 +304,12 @@ class _Ticks:
             shape = self.loop.outputs[position].shape
             return place.load(state[place.buffer], 0, shape, self.plan.platform)
         return state[position]
+
+
+def _on_stream(plan: TickPlan, number: int) -> dict[str, str]:
+    """The metadata that gives a collective its own stream, so that a job's don't queue behind it."""
+    has_streams = plan.platform.uses_nccl and nccl.ORDERS_LAUNCHES
+    return {"_xla_stream_annotation": str(number)} if has_streams else {}
 
 
 def _wait_for_all(*parts: tuple[dict[Any, Any], Sequence[Any]]) -> None:

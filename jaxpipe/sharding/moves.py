@@ -18,6 +18,8 @@ from jaxpipe.trees import is_key
 AllReduce = Callable[[Any, Axes, str], Any]
 """Combines an array over some axes: by "sum", "max" or "min"."""
 
+_exchange = partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True)
+
 
 def all_reduce(x: Any, axes: Axes, combine: str) -> Any:
     return _over(axes, getattr(lax, "p" + combine), x)
@@ -53,8 +55,7 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
         case "all_gather":
             return _join(_over(move.axes, lax.all_gather, x), move.axes, leaving)
         case "all_to_all":
-            exchange = partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True)
-            blocks = _over(move.axes, exchange, _cut(x, move.axes, joining))
+            blocks = _over(move.axes, _exchange, _cut(x, move.axes, joining))
             return _join(blocks, move.axes, leaving)
         case "psum" | "psum_scatter" if x.dtype == jnp.bool_:
             return apply(move, x.astype(jnp.int32), reduce) > 0
@@ -71,19 +72,20 @@ def apply(move: Move, x: Any, reduce: AllReduce = all_reduce) -> Any:
 def apply_together(
     moves: Sequence[Move], xs: Sequence[Any], reduce: AllReduce, split: Callable[..., Any]
 ) -> list[Any]:
-    """Runs all-reduces, gathers or reduce-scatters over the same axes as one collective."""
+    """Runs several moves of one kind, over the same axes, as one collective."""
     kind, axes = moves[0].kind, moves[0].axes
-    if kind == "psum_scatter":
+    scatters = kind in ("psum_scatter", "all_to_all")
+    if scatters:
         xs = [_cut(x, axes, _moved(move.layout, axes)) for move, x in zip(moves, xs, strict=True)]
     # A row for each device's block, or one row. The TPU compiler can crash on a bare vector.
-    rows = len(xs[0]) if kind == "psum_scatter" else 1
-    shapes = [jnp.shape(x)[1:] if kind == "psum_scatter" else jnp.shape(x) for x in xs]
+    rows = len(xs[0]) if scatters else 1
+    shapes = [jnp.shape(x)[1:] if scatters else jnp.shape(x) for x in xs]
     sizes = list(map(math.prod, shapes))
     flat = jnp.concatenate([jnp.reshape(x, (rows, n)) for x, n in zip(xs, sizes, strict=True)], 1)
-    collective = partial(getattr(lax, kind), tiled=True)
+    collective = _exchange if kind == "all_to_all" else partial(getattr(lax, kind), tiled=True)
     moved = reduce(flat, axes, "sum") if kind == "psum" else _over(axes, collective, flat)
     each = zip(moves, split(moved, sizes), shapes, strict=True)
-    if kind != "all_gather":
+    if kind in ("psum", "psum_scatter"):
         return [x.reshape(shape) for _, x, shape in each]
     return [_join(x.reshape(len(x), *shape), axes, _moved(m.source, axes)) for m, x, shape in each]
 

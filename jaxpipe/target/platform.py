@@ -1,6 +1,7 @@
 """The kinds of device, and the ways in which their compilers need different programs."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Platform:
       fixes_buffer_layouts: Whether a buffer's order in memory must be stated, because the compiler
         would choose one for each job and copy the buffer between them.
       uses_nccl: Whether collectives run on NCCL's communicators, or on RCCL's.
+      smallest_piece: The bytes from which it pays to send a piece of a weight or of a gradient
+        beside a pipeline's jobs, in place of the whole before or after them.
       checks_compiled: Whether the compiler may add or move collectives, so that a step must look
         for hangs in its compiled program too.
       flat_rows: The shapes that a row of flattened values may have. The first is used unless it
@@ -56,6 +59,7 @@ class Platform:
     adds_in_products: bool = False
     fixes_buffer_layouts: bool = False
     uses_nccl: bool = False
+    smallest_piece: float = math.inf
     checks_compiled: bool = True
     flat_rows: tuple[RowShape, ...] = (_LINE,)
 
@@ -79,8 +83,15 @@ class Platform:
                 flat_rows=(TPU_TILE,),
             )
         name = "cuda" if name == "gpu" else name
-        is_gpu = name in ("cuda", "rocm")
-        return Platform(name, guards_with_while=is_gpu, adds_in_products=is_gpu, uses_nccl=is_gpu)
+        if name not in ("cuda", "rocm"):
+            return Platform(name)
+        return Platform(
+            name,
+            guards_with_while=True,
+            adds_in_products=True,
+            uses_nccl=True,
+            smallest_piece=2**19,
+        )
 
     @staticmethod
     def of(device: Any) -> "Platform":

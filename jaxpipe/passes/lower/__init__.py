@@ -10,6 +10,7 @@ that costs every job passes over memory, so there it is done only if the step mi
 from jaxpipe.backend.cpu import adapt_to_cpus
 from jaxpipe.backend.estimates import peak_bytes
 from jaxpipe.backend.gpu import adapt_to_gpus
+from jaxpipe.backend.stretches import plan_stretches
 from jaxpipe.backend.tick_plan import plan_ticks
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.backend.tpu import adapt_to_tpus
@@ -33,7 +34,10 @@ def run(compilation: Compilation) -> Compilation:
     def lowered(saves_memory: bool) -> Program:
         def lower(loop: Pipeline) -> TickLoop:
             plan = plan_ticks(loop, target.platform, saves_memory)
-            return loop.specialized(TickLoop, pipe_axis=target.pipe_axis, plan=plan)
+            around = plan_stretches(program, loop, plan)
+            return loop.specialized(
+                TickLoop, pipe_axis=target.pipe_axis, plan=plan, surroundings=around
+            )
 
         return program.replacing(Pipeline, lower)
 
