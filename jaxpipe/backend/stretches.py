@@ -9,7 +9,7 @@ gradients are complete while the others are still being summed. So the table is 
     beside    gather 1 gather 2                    scatter 2   scatter 1
 
 Each iteration of a stretch sends one piece of each array, since a hand-off would have to wait
-behind a whole one. A stretch has only the code of its own jobs, so the code grows threefold at most.
+behind a whole one. A stretch has only its own jobs' code, so the code grows threefold at most.
 """
 
 import bisect

@@ -137,8 +137,7 @@ class Ticks:
         """What the loop carries, before its first tick."""
         allocation, state = self.plan.allocation, State()
         for buffer in allocation.rows:
-            make = jnp.zeros if is_key(buffer) else lax.empty  # JAX has no uninitialized keys.
-            state[buffer] = make(allocation.shape(buffer), buffer.dtype)
+            state[buffer] = _empty(buffer, allocation.shape(buffer))
         state |= self.empty_outboxes(self.plan.table.period - 1)
         for copier in self.copiers:
             state |= copier.start()
@@ -154,7 +153,7 @@ class Ticks:
         for copier in self.copiers:
             outboxes |= copier.empty_outbox(phase)
         return outboxes | {
-            Outbox(buffer): jnp.zeros((allocation.rows[buffer], *buffer.row), buffer.dtype)
+            Outbox(buffer): _empty(buffer, (allocation.rows[buffer], *buffer.row))
             for channel in allocation.inboxes
             if channel.phase == phase
             for buffer in allocation.buffers(channel)
@@ -306,8 +305,13 @@ class Ticks:
         return state[position]
 
 
+def _empty(buffer: Buffer, shape: tuple[int, ...]) -> Any:
+    make = jnp.zeros if is_key(buffer) else lax.empty  # JAX has no uninitialized keys.
+    return make(shape, buffer.dtype)
+
+
 def _on_stream(plan: TickPlan, number: int) -> dict[str, str]:
-    """The metadata that gives a collective its own stream, so that a job's don't queue behind it."""
+    """The metadata that gives a collective its own stream, so that a job's don't wait for it."""
     has_streams = plan.platform.uses_nccl and nccl.ORDERS_LAUNCHES
     return {"_xla_stream_annotation": str(number)} if has_streams else {}
 
