@@ -1,19 +1,23 @@
 """Running on CPUs the form of program that a step has on another platform."""
 
-import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 from unittest import mock
 
-import jax
-
+from jaxpipe.backend import pieces
 from jaxpipe.target.platform import Platform
 
 
-def programs_as_on(name: str) -> AbstractContextManager[Any]:
-    """Gives steps the guards, buffers, hand-offs and layers that they have on a "gpu" or "tpu"."""
-    platform = replace(Platform.named(name), name=jax.default_backend())
-    if platform.smallest_piece < math.inf:  # Small models then take the way of large ones.
-        platform = replace(platform, smallest_piece=0)
-    return mock.patch.object(Platform, "named", lambda _: platform)
+@contextmanager
+def programs_as_on(name: str, running_on: str = "cpu") -> Iterator[None]:
+    """Gives steps the guards, buffers, hand-offs and layers that they have on a "gpu" or "tpu".
+
+    Small models get the forms that would pay only for large ones.
+    """
+    platform = replace(Platform.named(name), name=running_on)
+    with (
+        mock.patch.object(Platform, "named", lambda _: platform),
+        mock.patch.object(pieces, "LEAST_GAIN", 0.0),
+    ):
+        yield

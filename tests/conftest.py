@@ -30,7 +30,7 @@ def pytest_runtest_setup(item):
 def emit_for():
     """Makes steps use another platform's form of the loop: its guards, buffers and hand-offs."""
     with ExitStack() as forms:
-        yield lambda name: forms.enter_context(programs_as_on(name))
+        yield lambda name: forms.enter_context(programs_as_on(name, jax.default_backend()))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,7 +4,6 @@ A buffer in host memory has its slots end to end, so that a slot has the very sh
 With a reshape between them, XLA would keep one more slot on the device.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +13,11 @@ import numpy as np
 from jax import lax
 
 from jaxpipe.backend.allocation import NOTHING, Allocation
+from jaxpipe.backend.guards import Guard
 from jaxpipe.backend.job import FetchedSlot, Outbox, State
 from jaxpipe.backend.offload import Copies
 from jaxpipe.backend.places import Buffer, read_block, write_block
 from jaxpipe.ir.memories import copied
-
-Guard = Callable[[Any, Callable[..., Any], Any, list[Any]], list[Any]]
-"""Takes whether to run, a function of a row and some arrays, the row, and the arrays."""
 
 
 class CopyRow(NamedTuple):

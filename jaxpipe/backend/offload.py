@@ -15,6 +15,7 @@ from jaxpipe.backend.allocation import NOTHING, Allocation, job_ticks
 from jaxpipe.backend.places import Buffer, HostStash
 from jaxpipe.schedules import Table
 from jaxpipe.schedules.jobs import KINDS
+from jaxpipe.schedules.table import phases
 from jaxpipe.target.platform import Platform
 
 
@@ -48,7 +49,7 @@ class Copies:
         return (self.writing_phase(period) + 1) % period
 
     def fetching_phases(self, period: int) -> set[int]:
-        return {(KINDS.index(kind) - 1) % period for kind in self.stash.read_by}
+        return {(x - 1) % period for kind in self.stash.read_by for x in phases(kind, period)}
 
     def hides_stores(self, period: int) -> bool:
         """Whether the stores overlap too. In a tick with both, the fetch waits for the store."""

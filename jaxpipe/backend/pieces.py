@@ -7,6 +7,7 @@ don't divide the dimension, the last one overlaps the one before it.
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,9 +19,15 @@ from jaxpipe.ir.program import Value
 from jaxpipe.sharding.moves import apply_together
 from jaxpipe.sharding.ops import Reshard
 from jaxpipe.sharding.reshards import Move
-from jaxpipe.target.platform import Platform
+from jaxpipe.target.timer import Timer
 
 _KINDS = "all_gather", "psum_scatter", "psum", "all_to_all"
+
+LEAST_GAIN = 2.0
+"""A collective goes in pieces only if it takes this many times as long as their copies."""
+
+_COPIES = 2
+"""XLA makes about this many kernels of the slices, transposes and joins on each side of one."""
 
 _MOST_SENT = 1.25
 """All pieces together may have this many times the bytes of the whole."""
@@ -54,15 +61,31 @@ def _parts(op: Reshard, count: int) -> list[_Part]:
     return parts
 
 
-def can_go_in_pieces(op: Reshard, count: int, platform: Platform) -> bool:
-    """Whether `op` is a collective that loses little if it is sent in `count` pieces."""
+def pays_in_pieces(op: Reshard, count: int, timer: Timer) -> bool:
+    """Whether `op` is a collective that is better hidden in `count` pieces than waited for."""
     arrays = *op.inputs, *op.outputs
     if op.name not in _KINDS or not all(x.size and x.is_inexact for x in arrays):
         return False
     parts = _parts(op, count)
     sizes = [max(part.operand.nbytes, part.result.nbytes) for part in parts]
     piece = sum(size * part.share for size, part in zip(sizes, parts, strict=True))
-    return platform.smallest_piece <= piece <= _MOST_SENT * sum(sizes) / count
+    if count * piece > _MOST_SENT * sum(sizes):
+        return False
+    return sending_seconds(op, timer) >= LEAST_GAIN * copying_seconds(op, count, timer)
+
+
+def sending_seconds(op: Reshard, timer: Timer) -> float:
+    """The time of `op` on its links, without their latency."""
+    links, nbytes = timer.links, sum(value.nbytes for value in op.inputs)
+    seconds = partial(links.seconds, op.name, links.named(op.axes), devices=links.devices(op))
+    return seconds(nbytes=nbytes) - seconds(nbytes=0)
+
+
+def copying_seconds(op: Reshard, count: int, timer: Timer) -> float:
+    """The time of the kernels that cut `count` pieces out of the operands, and put them away."""
+    nbytes = sum(value.nbytes for value in (*op.inputs, *op.outputs))
+    latency = count * len(op.inputs) * timer.hardware.kernel_latency
+    return _COPIES * (timer.memory_seconds(2 * nbytes) + latency)
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxpipe.backend.pieces import can_go_in_pieces
+from jaxpipe.backend.pieces import pays_in_pieces
 from jaxpipe.backend.routines import Added, Operand, Routine
 from jaxpipe.backend.tick_plan import TickPlan
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.sharding.ops import Reshard
+from jaxpipe.target.timer import Timer
 
 
 class Stretch(NamedTuple):
@@ -49,9 +50,11 @@ class Surroundings(NamedTuple):
     after: Sequence[Op] = ()
 
 
-def plan_stretches(program: Program, loop: Loop, plan: TickPlan) -> Surroundings:
+def plan_stretches(program: Program, loop: Loop, plan: TickPlan, timer: Timer) -> Surroundings:
     """Finds the transfers for `loop`, which is an op of `program` and runs by `plan`."""
     count, position = plan.iterations, program.ops.index(loop)
+    if not plan.platform.overlaps_transfers:
+        return Surroundings([Stretch(range(count))])
     needed, complete = first_reads(loop, plan), completions(loop, plan)
     # A stretch is long enough for a micro-batch to pass all ranks, as it does in each chunk's turn.
     gap = max(plan.table.ranks - 1, 2)
@@ -60,8 +63,8 @@ def plan_stretches(program: Program, loop: Loop, plan: TickPlan) -> Surroundings
     draining = _spaced([count, *sorted(complete.values(), reverse=True)], gap)[::-1]
 
     transfers: dict[range, list[Reshard]] = defaultdict(list)
-    before = _latest(program, program.ops[:position], loop, needed, filling, plan, transfers)
-    after = _earliest(program.ops[position + 1 :], complete, draining, plan, transfers)
+    before = _latest(program, program.ops[:position], loop, needed, filling, timer, transfers)
+    after = _earliest(program.ops[position + 1 :], complete, draining, timer, transfers)
     edges = sorted({0, count}.union(*((each.start, each.stop) for each in transfers)))
     spans = map(range, edges, edges[1:])
     return Surroundings([Stretch(each, transfers.get(each, ())) for each in spans], before, after)
@@ -117,7 +120,7 @@ def _latest(
     loop: Loop,
     needed: Mapping[Value, int],
     edges: Sequence[int],
-    plan: TickPlan,
+    timer: Timer,
     transfers: dict[range, list[Reshard]],
 ) -> list[Op]:
     """Puts each collective among `ops` in the last stretch that ends before it is needed.
@@ -137,7 +140,7 @@ def _latest(
         last = bisect.bisect_right(edges, starts[op]) - 1
         if last > 0 and isinstance(op, Reshard):
             span = range(edges[last - 1], edges[last])
-            if can_go_in_pieces(op, len(span), plan.platform):
+            if pays_in_pieces(op, len(span), timer):
                 transfers[span].append(op)
                 chosen.add(op)
                 starts[op] = span.start
@@ -154,18 +157,18 @@ def _earliest(
     ops: Sequence[Op],
     complete: Mapping[Value, int],
     edges: Sequence[int],
-    plan: TickPlan,
+    timer: Timer,
     transfers: dict[range, list[Reshard]],
 ) -> list[Op]:
     """Like `_latest`, with the first stretch that starts after a collective's operands are made."""
     ready, chosen = dict(complete), set[Op]()
     for op in ops:
         start = max((ready.get(value, 0) for value in op.inputs), default=0)
-        end = start if _can_move(op) else plan.iterations
-        first = bisect.bisect_left(edges, start)
-        if 0 < end < plan.iterations and first + 1 < len(edges) and isinstance(op, Reshard):
+        end = start if _can_move(op) else edges[-1]
+        first = bisect.bisect_left(edges, end)
+        if end > 0 and first + 1 < len(edges) and isinstance(op, Reshard):
             span = range(edges[first], edges[first + 1])
-            if can_go_in_pieces(op, len(span), plan.platform):
+            if pays_in_pieces(op, len(span), timer):
                 transfers[span].append(op)
                 chosen.add(op)
                 end = span.stop

@@ -106,6 +106,10 @@ class TickPlan:
             return self.spanning[routine.first_task][:, 0] != IDLE
         return (self.jobs[:, :, 0] == self.routines.index(routine)).any(1)
 
+    def writes_in_loop(self, routine: Routine) -> bool:
+        """Whether a scan of `routine` writes a stash or an accumulator, a layer at a time."""
+        return not self.streamed[routine].keys().isdisjoint(routine.program.producers)
+
     def carrier(self, hand_off: HandOff) -> HandOff:
         """The one of `departures` whose `ppermute` brings what `hand_off` delivers."""
         return hand_off if hand_off in self.departures else hand_off._replace(late=False)
@@ -194,11 +198,11 @@ def _hand_offs(
 def _is_worth_overlapping(table: Table, needed: np.ndarray) -> bool:
     """Whether a `ppermute` that is `needed` in some ticks should run in every iteration.
 
-    It then hides behind those ticks' jobs. With a period of 2, it carries nothing only while the
+    It then hides behind those ticks' jobs. If ticks have phases, it carries nothing only while the
     pipeline fills or drains. In other tables, half of its runs could be in vain.
     """
     hidden = sum(any(tick) for tick in itertools.compress(table.ticks, needed))
-    return hidden > 0 if table.period == 2 else hidden >= _MOST_TICKS * len(table.ticks)
+    return hidden > 0 if table.period > 1 else hidden >= _MOST_TICKS * len(table.ticks)
 
 
 def _flatten_accumulators(loop: Loop, row: RowShape) -> dict[int, Place]:

@@ -8,14 +8,12 @@ A tick has four steps:
 4. The other hand-offs, which have travelled beside the job, enter their inboxes.
 
 The jobs of spanning chunks run on all ranks, before step 1 or right after step 3. The copies to and
-from host memory run beside step 3.
-
-Every routine has a guard of its own, which carries only the arrays that it writes. One `switch`
-over all state would make XLA copy the stashes. No hand-off is under such a guard.
+from host memory run beside step 3, and so do the pieces of the collectives around the loop. No
+hand-off is under a job's guard.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -26,7 +24,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxpipe.backend.copier import Copier, CopyRow, Guard
+from jaxpipe.backend.copier import Copier, CopyRow
+from jaxpipe.backend.guards import by_switch, guard_on
 from jaxpipe.backend.job import JobRunner, Outbox, State, key_of
 from jaxpipe.backend.pieces import Pieces
 from jaxpipe.backend.places import Buffer, read_row
@@ -85,22 +84,15 @@ class Ticks:
             operands[position] = buffers[place.buffer]
         return Ticks(loop, loop.plan, coefficients, operands, iterations)
 
-    @property
-    def guard(self) -> Guard:
-        return _by_while if self.plan.platform.guards_with_while else _by_cond
-
     @cached_property
     def copiers(self) -> list[Copier]:
-        plan = self.plan
-        return [Copier(x, plan.allocation, plan.table.period, self.guard) for x in plan.copies]
+        plan, guard = self.plan, guard_on(self.plan.platform)
+        return [Copier(x, plan.allocation, plan.table.period, guard) for x in plan.copies]
 
     def own(self, table: Any) -> Any:
         """The rows of a table of ticks that are these iterations', by iteration and phase."""
         by_iteration = table.reshape(-1, self.plan.table.period, *table.shape[1:])
         return by_iteration[self.iterations.start : self.iterations.stop]
-
-    def runs(self, routine: Routine, phase: int) -> bool:
-        return self.own(self.plan.runs(routine))[:, phase].any()
 
     def run(self, state: State, pieces: Pieces) -> tuple[State, dict[Value, Any]]:
         """The state after these iterations, and the results of the `pieces` beside them.
@@ -179,14 +171,14 @@ class Ticks:
         `beside` has the transfers that travel beside the jobs, and the number of their piece.
         """
         plan, period = self.plan, self.plan.table.period
+        routines = [x for x in plan.routines if self.own(plan.runs(x))[:, phase].any()]
 
         def run_spanning(table: Sequence[Sequence[Job]]) -> None:
             own = table[phase::period][self.iterations.start : self.iterations.stop]
             tasks = {job[:2] for jobs in own for job in jobs}
             for task, row in zip(plan.spanning, map(JobRow, spanning), strict=True):
                 if task in tasks:
-                    [routine] = (each for each in plan.routines if task in each.tasks)
-                    self.run_if(row.routine != IDLE, routine, row, state)
+                    self.run_jobs([x for x in routines if task in x.tasks], row, state)
 
         run_spanning(plan.table.before)
         arriving = {
@@ -216,9 +208,7 @@ class Ticks:
             pieces, number = beside
             transferred = pieces.send(state, after_jobs_so_far(number), _on_stream(plan, 2))
         state |= self.empty_outboxes(phase)
-        for position, routine in enumerate(plan.routines):
-            if self.runs(routine, phase) and routine.first_task not in plan.spanning:
-                self.run_if(row.routine == position, routine, row, state)
+        self.run_jobs([x for x in routines if x.first_task not in plan.spanning], row, state)
         run_spanning(plan.table.after)
         if any(slot and x.copies.overlaps for x, slot in zip(self.copiers, fetched, strict=True)):
             # The next store must wait for these fetches, or XLA copies the host's whole buffers.
@@ -270,32 +260,45 @@ class Ticks:
             )
         return dict(zip(buffers, arrived, strict=True))
 
-    def run_if(self, due: Any, routine: Routine, row: JobRow, state: State) -> None:
-        """Runs `routine` under a guard, on the ranks where `due` is true."""
-        keys = [_JOBS_DONE, *dict.fromkeys(key_of(sink, self.plan) for sink in routine.sinks)]
+    def run_jobs(self, routines: Sequence[Routine], row: JobRow, state: State) -> None:
+        """Runs whichever of `routines` the `row` names, if any, and updates `state`."""
+        plan, platform = self.plan, self.plan.platform
+        groups: dict[Hashable, list[Routine]] = defaultdict(list)
+        for routine in routines:
+            shares_guard = platform.guards_with_while and not plan.writes_in_loop(routine)
+            groups[routine.first_task.kind if shares_guard else routine].append(routine)
 
-        def run(entries: Any, written: list[Any]) -> list[Any]:
-            mine = state | dict(zip(keys, written, strict=True))
-            chunks = "_".join(str(task.chunk) for task in sorted(routine.tasks))
-            runner = JobRunner(
-                self.loop,
-                self.plan,
-                self.loop.pipe_axis,
-                self.coefficients,
-                self.operands,
-                JobRow(entries),
-            )
-            with jax.named_scope(f"{_SCOPE_NAMES[routine.first_task.kind]}_chunk_{chunks}"):
-                runner.run(routine, mine)
-            mine[_JOBS_DONE] += 1
-            return [mine[key] for key in keys]
+        for key, group in groups.items():
+            sinks = (sink for routine in group for sink in routine.sinks)
+            keys = [_JOBS_DONE, *dict.fromkeys(key_of(sink, plan) for sink in sinks)]
+            due = [row.routine == plan.routines.index(routine) for routine in group]
+            runs = [partial(self.run_job, routine, state, keys) for routine in group]
+            entries, written = row.entries, [state[key] for key in keys]
+            if platform.is_cpu and not platform.guards_with_while:
+                # Inside the guard, XLA would fuse the slices into kernels that are otherwise equal.
+                entries = jnp.unstack(entries)
+            if isinstance(key, Routine):
+                written = guard_on(platform)(due[0], runs[0], entries, written)
+            else:
+                written = by_switch(due, runs, entries, written)
+            state.update(zip(keys, written, strict=True))
 
-        entries, platform = row.entries, self.plan.platform
-        if platform.is_cpu and not platform.guards_with_while:
-            # Inside the guard, XLA would fuse the slices into kernels that are otherwise equal.
-            entries = jnp.unstack(entries)
-        written = self.guard(due, run, entries, [state[key] for key in keys])
-        state.update(zip(keys, written, strict=True))
+    def run_job(
+        self,
+        routine: Routine,
+        state: State,
+        keys: Sequence[Hashable],
+        entries: Any,
+        written: list[Any],
+    ) -> list[Any]:
+        """The arrays under `keys` after a job. Before it, they are `written`."""
+        mine = state | dict(zip(keys, written, strict=True))
+        chunks = "_".join(str(task.chunk) for task in sorted(routine.tasks))
+        given = self.coefficients, self.operands, JobRow(entries)
+        with jax.named_scope(f"{_SCOPE_NAMES[routine.first_task.kind]}_chunk_{chunks}"):
+            JobRunner(self.loop, self.plan, self.loop.pipe_axis, *given).run(routine, mine)
+        mine[_JOBS_DONE] += 1
+        return [mine[key] for key in keys]
 
     def accumulated(self, state: State, position: int) -> Any:
         """One of the loop's results, in its own shape."""
@@ -322,19 +325,3 @@ def _wait_for_all(*parts: tuple[dict[Any, Any], Sequence[Any]]) -> None:
     behind = lax.optimization_barrier([arrays[key] for arrays, key in places])
     for (arrays, key), x in zip(places, behind, strict=True):
         arrays[key] = x
-
-
-def _by_cond(due: Any, run: Callable[..., Any], row: Any, written: list[Any]) -> list[Any]:
-    """A guard: `run(row, written)` if `due`, and else `written` as it is."""
-    return lax.cond(due, partial(run, row), lambda same: same, written)
-
-
-def _by_while(due: Any, run: Callable[..., Any], row: Any, written: list[Any]) -> list[Any]:
-    """The same guard as a `while_loop` of no trips or one, for platforms where `cond` copies."""
-
-    def once(carried: Any) -> Any:
-        # The job's row is carried and changed, or XLA could move the whole job out of the loop.
-        _, row, written = carried
-        return np.False_, row + 1, run(row, written)
-
-    return lax.while_loop(lambda carried: carried[0], once, (due, row, written))[2]

@@ -14,7 +14,13 @@ from jaxpipe.errors import JaxpipeError, did_you_mean
 from jaxpipe.schedules import round_robin, v_shape
 from jaxpipe.schedules.greedy import Constraints, fill
 from jaxpipe.schedules.jobs import Orders, check_size, checked_count
-from jaxpipe.schedules.packing import ALTERNATING, SPLIT_BACKWARD_PATTERNS, Pattern, pack
+from jaxpipe.schedules.packing import (
+    ALTERNATING,
+    SPLIT_BACKWARD_PATTERNS,
+    Pattern,
+    pack,
+    with_w_jobs,
+)
 from jaxpipe.schedules.search import search
 from jaxpipe.schedules.simulator import Costs, check_costs, duration
 from jaxpipe.schedules.table import Table, Ticks
@@ -61,6 +67,11 @@ def _zero_bubble(constraints: Callable[[int, int, int], Constraints]) -> tuple[_
     return by_search, partial(greedily, match_kinds=True), partial(greedily, match_kinds=False)
 
 
+def _eager_with_w_jobs(ranks: int, chunks: int, microbatches: int, costs: Costs) -> Ticks:
+    orders = round_robin.eager(ranks, chunks, microbatches)
+    return with_w_jobs(pack(orders, ranks * chunks, ALTERNATING))
+
+
 _DEFINITIONS = {
     "gpipe": _Definition(_packed(round_robin.gpipe, ALTERNATING)),
     "eager_1f1b": _Definition(_packed(round_robin.eager, ALTERNATING)),
@@ -68,6 +79,7 @@ _DEFINITIONS = {
     "1f1b": _Definition(_packed(round_robin.one_f_one_b, *SPLIT_BACKWARD_PATTERNS)),
     "zb_h1": _Definition(_zero_bubble(round_robin.zero_bubble)),
     "zb_interleaved": _Definition(_zero_bubble(round_robin.zero_bubble), default_chunks=2),
+    "zb_eager": _Definition((_eager_with_w_jobs,)),
     "zb_v": _Definition(_zero_bubble(v_shape.zero_bubble), v_shape.CHUNKS, is_v_shape=True),
     "v_half": _Definition(_zero_bubble(v_shape.half), v_shape.CHUNKS, is_v_shape=True),
 }
@@ -127,8 +139,8 @@ def contenders(ranks: int, chunks: int, *, v_shapes: bool) -> list[str]:
     `gpipe` isn't one, since it takes as long as the first and holds more activations.
     """
     if chunks == 1:
-        return ["eager_1f1b", "1f1b", "zb_h1"]
-    names = ["interleaved", "1f1b", "zb_interleaved"]
+        return ["eager_1f1b", "1f1b", "zb_h1", "zb_eager"]
+    names = ["interleaved", "1f1b", "zb_interleaved", "zb_eager"]
     if v_shapes and chunks == v_shape.CHUNKS:
         # On two ranks, v_half has the capacity of zb_v, so its search would find the same table.
         names += ["zb_v", "v_half"] if ranks > 2 else ["zb_v"]

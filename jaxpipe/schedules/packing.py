@@ -5,6 +5,9 @@ wherever a short job shares a tick with a long one. It can be faster to reserve 
 kinds of job, in a repeating *pattern*, even though some jobs then have to wait for their turn.
 """
 
+from collections import deque
+from collections.abc import Sequence
+
 from jaxpipe.schedules.checker import running_order
 from jaxpipe.schedules.jobs import Job, Orders
 from jaxpipe.schedules.schedule import Schedule
@@ -59,3 +62,32 @@ def pack(orders: Orders, model_chunks: int, pattern: Pattern) -> Ticks:
         latest[rank] = tick_of[job] = tick
     # An alternating table keeps its empty ticks, so that F jobs stay in the even ones.
     return tuple(tuple(row) for row in rows if any(row) or pattern == ALTERNATING)
+
+
+def with_w_jobs(alternating: Ticks) -> Ticks:
+    """A table of F and B ticks in turn, with a W job for each B job. It has a period of 3.
+
+    Each rank runs W jobs where it would have idled, which is while the pipeline drains. The others
+    get a third tick, but only once all ranks have one to spare, so that no rank idles in that.
+    """
+    pending: list[deque[Job]] = [deque() for _ in alternating[0]]
+    idle = (None,) * len(pending)
+    ticks: list[tuple[Job | None, ...]] = []
+
+    def add(tick: Sequence[Job | None], fills: bool) -> None:
+        row = []
+        for job, own in zip(tick, pending, strict=True):
+            row.append(own.popleft() if job is None and own and fills else job)
+            if job and job.kind == "B":
+                own.append(job._replace(kind="W"))
+        ticks.append(tuple(row))
+
+    for first in range(0, len(alternating), 2):
+        for tick in alternating[first : first + 2]:
+            add(tick, fills=any(tick))
+        coming = [tick for tick in alternating[first + 2 : first + 4] if any(tick)]
+        kept = [sum(tick[rank] is None for tick in coming) for rank in range(len(pending))]
+        add(idle, fills=all(len(own) > n for own, n in zip(pending, kept, strict=True)))
+    while any(pending) or len(ticks) % 3:
+        add(idle, fills=True)
+    return tuple(ticks)

@@ -15,6 +15,11 @@ def with_ends(placement: tuple[int, ...]) -> tuple[int, ...]:
     return placement[0], *placement, placement[-1]
 
 
+def phases(kind: Kind, period: int) -> Sequence[int]:
+    """The ticks of an iteration that may hold jobs of `kind`. See `Table.period`."""
+    return range(period) if kind == "W" else ["FB".index(kind) % period]
+
+
 class Urgency(enum.Enum):
     """Whether a tick has hand-offs, and whether one of its own jobs waits for one."""
 
@@ -96,14 +101,16 @@ class Table:
     def period(self) -> int:
         """How many ticks one iteration of the compiled loop runs.
 
-        That is 2 if the even ticks hold only F jobs and the odd ticks only B jobs, and else 1. With
-        a period of 2, the hand-off of one tick's results can overlap the next tick's job. Only such
-        a table has ticks in which every rank idles, and those take no time.
+        That is 2 if the even ticks hold only F jobs and the odd ticks only B jobs. With W jobs it
+        is 3, if F jobs and B jobs keep to the first and the second of every three ticks. The
+        hand-off of one tick's results can then overlap the next tick's job. Only such tables have
+        ticks in which every rank idles, and those take no time. Any other has a period of 1.
         """
-        alternates = len(self.ticks) % 2 == 0 and all(
-            job.kind == "FB"[t % 2] for t, tick in enumerate(self.ticks) for job in tick if job
-        )
-        return 2 if alternates else 1
+        period = 3 if self.splits_backward else 2
+        for t, tick in enumerate(self.ticks):
+            if any(t % period not in phases(job.kind, period) for job in tick if job):
+                return 1
+        return 1 if len(self.ticks) % period else period
 
     @cached_property
     def hand_offs(self) -> tuple[Urgency, ...]:

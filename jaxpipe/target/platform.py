@@ -1,7 +1,6 @@
 """The kinds of device, and the ways in which their compilers need different programs."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -35,15 +34,14 @@ class Platform:
       fuses_products: Whether a product's kernel can hold the elementwise ops around it.
       lends_results: Whether the room of a program's results serves for other arrays until they
         are made.
-      guards_with_while: Whether a job's guard must be a `while_loop` of no trips or one, because a
-        `cond` would copy the stashes.
+      guards_with_while: Whether a guard around a loop must be a `while_loop` of no trips or one,
+        because a `cond` would copy the stashes. Other jobs then share a `switch`.
       adds_in_products: Whether a matmul can add its result to an array, as cuBLAS does, if both
         that and its operands are whole arrays. Layers in a job then get arrays of their own.
       fixes_buffer_layouts: Whether a buffer's order in memory must be stated, because the compiler
         would choose one for each job and copy the buffer between them.
       uses_nccl: Whether collectives run on NCCL's communicators, or on RCCL's.
-      smallest_piece: The bytes from which it pays to send a piece of a weight or of a gradient
-        beside a pipeline's jobs, in place of the whole before or after them.
+      overlaps_transfers: Whether the collectives around a pipeline can travel beside its jobs.
       checks_compiled: Whether the compiler may add or move collectives, so that a step must look
         for hangs in its compiled program too.
       flat_rows: The shapes that a row of flattened values may have. The first is used unless it
@@ -59,7 +57,7 @@ class Platform:
     adds_in_products: bool = False
     fixes_buffer_layouts: bool = False
     uses_nccl: bool = False
-    smallest_piece: float = math.inf
+    overlaps_transfers: bool = False
     checks_compiled: bool = True
     flat_rows: tuple[RowShape, ...] = (_LINE,)
 
@@ -90,7 +88,7 @@ class Platform:
             guards_with_while=True,
             adds_in_products=True,
             uses_nccl=True,
-            smallest_piece=2**19,
+            overlaps_transfers=True,
         )
 
     @staticmethod

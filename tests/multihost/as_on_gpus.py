@@ -2,25 +2,24 @@
 
 import runpy
 import sys
-from dataclasses import replace
 
 from launcher import report
 
 from benchmarks.launch import keep_gloo_on_loopback
+from fuzz.forms import programs_as_on
 from jaxpipe.backend import ticks
-from jaxpipe.target.platform import Platform
 
 if __name__ == "__main__":
     keep_gloo_on_loopback()
-    form, by_while = replace(Platform.named("gpu"), name="cpu"), ticks._by_while
-    Platform.named = lambda _: form
+    by_switch = ticks.by_switch
 
     def reported(*args):
         """Tells the test of the first guard that is staged in the GPU's way."""
-        report("guards_with_while", True)
-        ticks._by_while = by_while
-        return by_while(*args)
+        report("guards_as_on_gpus", True)
+        ticks.by_switch = by_switch
+        return by_switch(*args)
 
-    ticks._by_while = reported
+    ticks.by_switch = reported
     del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__")
+    with programs_as_on("gpu"):
+        runpy.run_module(sys.argv[0], run_name="__main__")

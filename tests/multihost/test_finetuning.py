@@ -38,7 +38,7 @@ def finetune(folder, **options):
     )
     arguments = ["finetune_gpt2", *flags.split()]
     processes = launch_as_on_gpus(arguments, folder, 2, devices=1, seconds=SECONDS, **options)
-    assert all(process["guards_with_while"] for process in processes)
+    assert all(process["guards_as_on_gpus"] for process in processes)
     printed = re.findall(r"^step +(\d+)/\d+  loss (\S+)", processes[0].log, re.MULTILINE)
     return processes, {int(step): float(loss) for step, loss in printed}
 
@@ -91,5 +91,5 @@ def test_the_whole_selftest_passes_there(tmp_path):
     arguments = ["jaxpipe.selftest", f"--folder={tmp_path}"]
     first, second = launch_as_on_gpus(arguments, tmp_path, 2, devices=2, seconds=SECONDS)
     print(table := first.log.rpartition("====")[2])
-    assert first["guards_with_while"] and (first.code, second.code) == (0, 0), first.log
+    assert first["guards_as_on_gpus"] and (first.code, second.code) == (0, 0), first.log
     assert re.findall(r"^(.*?) +skipped ", table, re.MULTILINE) == ["cuDNN attention"]

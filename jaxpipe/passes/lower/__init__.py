@@ -34,7 +34,7 @@ def run(compilation: Compilation) -> Compilation:
     def lowered(saves_memory: bool) -> Program:
         def lower(loop: Pipeline) -> TickLoop:
             plan = plan_ticks(loop, target.platform, saves_memory)
-            around = plan_stretches(program, loop, plan)
+            around = plan_stretches(program, loop, plan, target.timer)
             return loop.specialized(
                 TickLoop, pipe_axis=target.pipe_axis, plan=plan, surroundings=around
             )
