@@ -262,7 +262,7 @@ def test_a_step_with_no_safe_form_is_refused(miscompiles):
 LIMIT = "xla_gpu_experimental_parallel_collective_overlap_limit"
 HIDING, DISABLED = "xla_gpu_enable_latency_hiding_scheduler", "xla_disable_hlo_passes"
 MATMULS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
-OWN = {HIDING: True, DISABLED: "rematerialization", LIMIT: 8, **MATMULS}
+OWN = {HIDING: True, DISABLED: "rematerialization", LIMIT: 64, **MATMULS}
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,7 @@ OWN = {HIDING: True, DISABLED: "rematerialization", LIMIT: 8, **MATMULS}
     [
         ("", {}, OWN),
         ("", {LIMIT: 2}, OWN | {LIMIT: 2}),
-        (f"--{HIDING}=false", {}, {DISABLED: "rematerialization", LIMIT: 8, **MATMULS}),
+        (f"--{HIDING}=false", {}, {DISABLED: "rematerialization", LIMIT: 64, **MATMULS}),
         ("", {DISABLED: "cse"}, OWN | {DISABLED: "cse,rematerialization"}),
         (f"--{DISABLED}=cse,dce", {}, OWN | {DISABLED: "cse,dce,rematerialization"}),
         ("", {DISABLED: ""}, OWN | {DISABLED: ""}),

@@ -32,6 +32,7 @@ from jaxpipe.backend.places import Buffer, read_row
 from jaxpipe.backend.routines import Routine
 from jaxpipe.backend.stretches import Surroundings
 from jaxpipe.backend.tick_plan import IDLE, HandOff, JobRow, TickPlan
+from jaxpipe.ir import compat
 from jaxpipe.ir.loop import Pipeline
 from jaxpipe.ir.program import Value
 from jaxpipe.schedules import Job
@@ -264,8 +265,9 @@ class Ticks:
         """Runs whichever of `routines` the `row` names, if any, and updates `state`."""
         plan, platform = self.plan, self.plan.platform
         groups: dict[Hashable, list[Routine]] = defaultdict(list)
+        switches = platform.guards_with_while and (platform.is_cpu or not compat.GPU_COND_COPIES)
         for routine in routines:
-            shares_guard = platform.guards_with_while and not plan.writes_in_loop(routine)
+            shares_guard = switches and not plan.writes_in_loop(routine)
             groups[routine.first_task.kind if shares_guard else routine].append(routine)
 
         for key, group in groups.items():

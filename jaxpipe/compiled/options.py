@@ -27,8 +27,9 @@ _FOR_GPUS: dict[str, Any] = {
 }
 
 _FOR_OVERLAP: dict[str, Any] = {
-    # With the default of 1, no hand-off travels beside a job that has collectives.
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 8,
+    # With the default of 1, no hand-off travels beside a job that has collectives. It must be
+    # more than a job ever has in flight.
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 64,
 }
 
 

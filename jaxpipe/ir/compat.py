@@ -24,6 +24,9 @@ Reported in jax-ml/jax#38004, with no version known to fix it.
 CPU_DROPS_BARRIERS = jax.__version_info__ < (0, 12)
 """Whether a CPU merges ops across an `optimization_barrier`, undoing a checkpoint or FSDP."""
 
+GPU_COND_COPIES = jax.__version_info__ < (0, 12, 2)
+"""Whether a GPU copies the arrays that a `cond` updates in place, even with no loop in it."""
+
 CPU_READS_TRANSPOSED = jax.__version_info__ >= (0, 12)
 """Whether a CPU multiplies by a transposed matrix at full speed, without copying it."""
 

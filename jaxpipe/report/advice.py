@@ -92,7 +92,7 @@ class Adviser:
                 remedy = f"Use {', or '.join(ways_out)}."
                 yield Avoidable(bubble, "the pipeline fills and drains", remedy, where)
             if table.period == 1 and self.compilation.target.platform.overlaps_hand_offs:
-                remedy = 'Under "eager_1f1b" or "interleaved" they travel beside the jobs.'
+                remedy = 'Under "eager_1f1b", "interleaved" or "zb_eager" they travel beside the jobs.'
                 yield Avoidable(loop.waiting, "jobs wait for hand-offs", remedy, where)
 
     def _travelling_weights(self) -> Iterator[Avoidable]:

@@ -143,14 +143,17 @@ def _loop(loop: Loop, context: _Context, messenger: Messenger) -> Iterator[Colle
 
 
 def _hand_offs(loop: TickLoop, ranks: int, messenger: Messenger) -> Iterator[CollectiveFigures]:
-    """An unguarded hand-off runs in every iteration, even one in which it carries nothing."""
+    """An unguarded hand-off runs in every iteration of a stretch that needs it in any."""
     plan, allocation = loop.plan, loop.plan.allocation
-    iterations = len(loop.table.ticks) // loop.table.period
     send = partial(permute, axis=loop.pipe_axis, pairs=[(0, 1)])
     for hand_off, departs in plan.departures.items():
         if not hand_off.channel.shift:
             continue
-        count = iterations if hand_off.late else int(departs.sum())
+        count = int(departs.sum())
+        if hand_off.late:
+            due = departs.reshape(plan.iterations, -1)
+            spans = (each.iterations for each in loop.surroundings.stretches)
+            count = sum(len(span) for span in spans if due[span].any())
         context = _Context("hand-off", (count,) * ranks)
         for buffer in allocation.buffers(hand_off.channel):
             outbox = Value((allocation.rows[buffer], *buffer.row), buffer.dtype)

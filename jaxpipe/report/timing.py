@@ -2,23 +2,25 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxpipe.backend.estimates import copy_seconds, job_program
+from jaxpipe.backend.pieces import copying_seconds, sending_seconds
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop, Task
 from jaxpipe.ir.memories import HostCopy
-from jaxpipe.ir.program import Op, Program
+from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.schedules import Costs, Timeline, simulate
 from jaxpipe.schedules.jobs import KINDS, Kind
+from jaxpipe.schedules.simulator import job_times
 from jaxpipe.schedules.table import Urgency
 from jaxpipe.sharding.ops import Guarded
 from jaxpipe.target.buffers import one_step
 from jaxpipe.target.target import Target
-from jaxpipe.target.timer import Timing, total
+from jaxpipe.target.timer import Timer, Timing, total
 
 HOST_COPIES = "copies to and from the host"
 
@@ -109,11 +111,28 @@ def _time_step(program: Program, target: Target) -> TimedStep:
     in_model = {op.outputs for op in ancestors(program.ops, (), also=ends)}
     model: list[Timing] = []
     optimizer: list[Timing] = []
+    timed = [_time_loop(loop, target) for loop in loops]
+    beside_jobs = {made: each for loop in timed for made, each in _transfers(loop, target.timer)}
     for op, timings in _of_slowest_rank(target.timer.by_op(program), target).items():
+        timings = beside_jobs.get(op.outputs, timings)
         is_model = op.outputs in in_model or not ends or op.name == "as_kernel"
         (model if is_model else optimizer).extend(timings)
     pipe_axes = (target.pipe_axis,) if target.pipe_axis else ()
-    return TimedStep(model, [_time_loop(loop, target) for loop in loops], optimizer, pipe_axes)
+    return TimedStep(model, timed, optimizer, pipe_axes)
+
+
+def _transfers(loop: TimedLoop, timer: Timer) -> Iterator[tuple[tuple[Value, ...], list[Timing]]]:
+    """What the collectives beside a loop's jobs add to the step, by their results."""
+    if not (isinstance(loop.op, TickLoop) and loop.costs):
+        return
+    ticks, period = job_times(loop.op.table, loop.costs), loop.op.table.period
+    for iterations, transfers in loop.op.surroundings.stretches:
+        jobs = sum(ticks[period * iterations.start : period * iterations.stop])
+        sending = [sending_seconds(op, timer) for op in transfers]
+        for op, seconds in zip(transfers, sending, strict=True):
+            hidden = timer.hardware.overlap * min(1.0, jobs / (sum(sending) or 1.0))
+            seconds = seconds * (1 - hidden) + copying_seconds(op, len(iterations), timer)
+            yield op.outputs, [Timing(op, seconds, timer.links.named(op.axes))]
 
 
 def _of_slowest_rank(timings: dict[Op, list[Timing]], target: Target) -> dict[Op, list[Timing]]:

@@ -86,7 +86,7 @@ class Timeline:
 
 def simulate(table: Table, costs: Costs) -> Timeline:
     """Runs `table` on `costs`."""
-    times = _job_times(table, costs)
+    times = _times_by_kind(table, costs)
     spans: list[TimedJob] = []
     busy = [0.0] * table.ranks
     now, waits = 0.0, []
@@ -132,9 +132,14 @@ def duration(table: Table, costs: Costs) -> float:
     return float(f"{total:.10g}")
 
 
+def job_times(table: Table, costs: Costs) -> list[float]:
+    """For each tick, how long its jobs take."""
+    return [running for _, running, _ in _tick_times(table, costs)]
+
+
 def _tick_times(table: Table, costs: Costs) -> Iterator[tuple[float, float, float]]:
     """For each tick: the wait for hand-offs before its jobs, their time, and the wait after."""
-    times = _job_times(table, costs)
+    times = _times_by_kind(table, costs)
     urgencies = table.hand_offs if costs.hand_off else [Urgency.NONE] * len(table.ticks)
     for tick, urgency in zip(table.ticks, urgencies, strict=True):
         jobs = [times[job.kind][job.chunk] for job in tick if job]
@@ -155,7 +160,7 @@ def check_costs(costs: Costs, name: str, model_chunks: int) -> None:
         )
 
 
-def _job_times(table: Table, costs: Costs) -> Mapping[Kind, tuple[float, ...]]:
+def _times_by_kind(table: Table, costs: Costs) -> Mapping[Kind, tuple[float, ...]]:
     check_costs(costs, table.name, len(table.placement))
     assert costs.whole is not None
     backward = costs.backward if table.splits_backward else costs.whole

@@ -28,13 +28,16 @@ class _ScheduleModel(NamedTuple):
       bubble: A rank idles for this many times p - 1 rounds. See `_rounds`.
       held: It holds this many times p micro-batches of activations.
       kept: How much more than usual it keeps of each, for the weight gradients.
-      is_split: Whether weight gradients are jobs of their own. Hand-offs are then waited for.
+      is_split: Whether weight gradients are jobs of their own.
+      has_phases: Whether forward and backward jobs have ticks of their own. If not, every hand-off
+        is waited for.
     """
 
     bubble: float
     held: float
     kept: float = 1.0
     is_split: bool = False
+    has_phases: bool = True
 
     @property
     def ticks(self) -> int:
@@ -44,13 +47,13 @@ class _ScheduleModel(NamedTuple):
 
 _SCHEDULES = {
     "gpipe": _ScheduleModel(1.0, math.inf),
-    "1f1b": _ScheduleModel(1.0, 1.0, 1.3, True),
-    "v_half": _ScheduleModel(1.0, 0.6, 1.8, True),
-    **dict.fromkeys(("zb_h1", "zb_interleaved", "zb_v"), _ScheduleModel(0.7, 1.0, 1.8, True)),
+    "1f1b": _ScheduleModel(1.0, 1.0, 1.3, True, False),
+    "v_half": _ScheduleModel(1.0, 0.6, 1.8, True, False),
+    **dict.fromkeys(("zb_h1", "zb_interleaved", "zb_v"), _ScheduleModel(0.7, 1.0, 1.8, True, False)),
 }
 
-_MISMATCH = 1.03
-"""With split jobs, a tick holds jobs of several kinds, and lasts as long as the longest."""
+_SPLITTING = 1.03
+"""Split jobs stash more, and a tick with jobs of several kinds lasts as long as the longest."""
 
 _RESIDUALS = 2
 """JAX's residuals are this many times as large as a stash, which leaves cheap values out."""
@@ -149,6 +152,8 @@ class Estimator:
         chunks = chunks_of(setting.schedule, mesh.ranks, setting.chunks)
         name = setting.schedule if isinstance(setting.schedule, str) else ""
         schedule = _SCHEDULES.get(name, _ScheduleModel(1.0, 1 + 1 / chunks))
+        if name == "zb_eager":
+            schedule = _ScheduleModel(0.4, 1 + 1 / chunks, 1 + 1 / chunks, True)
         spans = bool(setting.span) and mesh.ranks > 1
         share = self._slowest(mesh.ranks * chunks, spans)
         fsdp_axes = entry_axes(setting.fsdp_axis)
@@ -192,19 +197,25 @@ class Estimator:
                 reduction = 0.0
             else:  # ZeRO would gather the weights in the type in which they are stored.
                 reduction -= per_byte * max(amounts.weights - amounts.operands, 0)
-        after_loop = max(reduction, 0.0) * split.own + amounts.optimizer / ranks / split.zero
+        around, optimizer = max(reduction, 0.0) * split.own, amounts.optimizer / ranks / split.zero
         if ranks == 1:
-            return count * work + after_loop
+            return count * work + around + optimizer
 
-        chunk, hand_off = work * split.share, mesh.hand_off
-        if split.schedule.is_split:
-            chunk *= _MISMATCH
-        elif mesh.timer.platform.overlaps_hand_offs:  # A forward job is a third of the chunk.
-            hand_off = max(hand_off - chunk / 3, 0.0)
-        one_round = chunk + split.schedule.ticks * (hand_off + mesh.timer.tick_seconds)
-        seconds = _rounds(ranks, split.chunks, count, split.schedule) * one_round + after_loop
+        platform, schedule = mesh.timer.platform, split.schedule
+        chunk = work * split.share * (_SPLITTING if schedule.is_split else 1)
+        rounds = _rounds(ranks, split.chunks, count, schedule)
+        # The pipeline fills in the forward jobs of this many rounds, and drains in their others.
+        filling = min(ranks * split.chunks, rounds)
+        waits = schedule.ticks * rounds * mesh.hand_off
+        if schedule.has_phases and platform.overlaps_hand_offs:
+            late = max(mesh.hand_off - chunk / 3, 0.0)  # A forward job is a third of the chunk.
+            waits = 2 * (filling * mesh.hand_off + (rounds - filling) * late)
         if split.moves_layers:
-            seconds += mesh.moving_layers / split.fsdp
+            around += mesh.moving_layers / split.fsdp
+        if platform.overlaps_transfers:  # The first chunk's collectives have nothing beside them.
+            around -= self._hardware.overlap * min(around, filling * chunk) * (1 - 1 / split.chunks)
+        seconds = rounds * (chunk + schedule.ticks * mesh.timer.tick_seconds)
+        seconds += waits + around + optimizer
         if split.spans and self.space.segments:
             # Each of the two ends meets its neighbour twice, forward and backward.
             seconds += count * (work * self.space.segments.ends / ranks + 4 * mesh.broadcast)

@@ -27,8 +27,8 @@ from jaxpipe.searching.planner import Planner
 from jaxpipe.searching.request import SAVE_PRODUCTS, Setting
 from jaxpipe.trees import divisors
 
-_MOST_CHUNKS = 8
-"""On each rank."""
+_MOST_CHUNKS, _MOST_EVEN_CHUNKS = 8, 16
+"""On each rank. Past the first number, only those are tried that divide the layers evenly."""
 
 
 class _Pipelining(NamedTuple):
@@ -180,7 +180,11 @@ class Space:
         may_remat = self.trains and (has_loop or self.layers)
         remats = (False, SAVE_PRODUCTS, True) if may_remat else (False,)
         found: list[_Pipelining] = []
-        for chunks in self._choices("chunks", *range(1, most + 1)):
+        counts = list(range(1, most + 1))
+        if most == _MOST_CHUNKS and ranks > 1 and self.layers:
+            more = range(most + 1, _MOST_EVEN_CHUNKS + 1)
+            counts += [count for count in more if self.layers % (ranks * count) == 0]
+        for chunks in self._choices("chunks", *counts):
             named = schedules.contenders(ranks, chunks or 1, v_shapes=True)
             named = named if ranks > 1 and self.trains else ["auto"]
             for schedule in self._choices("schedule", *named):

@@ -32,8 +32,13 @@ _GPU: HardwareFields = {
 _HOPPER = _GPU | {"float8_speed": 2.0, "host_bandwidth": 50e9, "overlap": 0.85}
 """And later ones: 8-bit floats, and PCIe 5. A collective slows the kernels beside it by 15%."""
 
-_SWITCHED = _HOPPER | {"communicator_memory": 0.8 * GIB}
-"""The eight of a 3-axis pipeline then take the 7 GB that verl-project/verl#6408 found on H100s."""
+_SWITCHED = _HOPPER | {
+    # As NCCL's own benchmarks reach with large messages: 360 GB/s by NVSwitch, 45 by InfiniBand.
+    "sustained_links": 0.8,
+    "sustained_network": 0.9,
+    # The eight of a 3-axis pipeline then take the 7 GB that verl-project/verl#6408 found on H100s.
+    "communicator_memory": 0.8 * GIB,
+}
 
 _NVL72 = _SWITCHED | {"node_size": 72, "host_bandwidth": 200e9, "host_memory": 240e9}
 """A rack is one NVLink domain, and two chips share a Grace CPU."""

@@ -86,6 +86,7 @@ class Fusion:
             [root, *others] = roots
             is_free = not others and root not in self._with_product and root.name != "store"
             folds = platform.weighs_fusions and root.name == "transpose"
+            folds |= platform.adds_in_products and self._is_only_added(op)
             return (platform.fuses_products or folds) and is_free and self._takes(root, op)
         if isinstance(op, Barrier) or not (op.has(Trait.FUSIBLE) or is_alias(op)):
             return False
@@ -104,6 +105,17 @@ class Fusion:
             return len(roots) * read <= read + written * (1 + len(roots))
         is_unary = sum(value.size == op.outputs[0].size for value in set(op.inputs)) <= 1
         return readers == 1 or is_unary or read <= written or not self._are_in_series(roots)
+
+    def _is_only_added(self, op: Op) -> bool:
+        """Whether the result of `op` goes to an accumulator, and only its shape changes first."""
+        while op.name != "accumulate":
+            readers = self.program.consumers[op.outputs[0]]
+            if len(readers) != 1 or op.outputs[0].dtype == "float16":
+                return False
+            [op] = readers
+            if not (op.name == "accumulate" or op.has(Trait.VIEW) or is_alias(op)):
+                return False
+        return True
 
     def _are_in_series(self, roots: frozenset[Op]) -> bool:
         """Whether one of the kernels `roots` needs the result of another.
