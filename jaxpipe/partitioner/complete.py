@@ -9,7 +9,7 @@ added here, and none of the chosen ones moves: first the pipe axis, then FSDP's,
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from jaxpipe.ir.layout import Sizes
+from jaxpipe.ir.layout import Axes, Sizes
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import JoinStack, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
@@ -52,7 +52,7 @@ def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes
     if fsdp:
         for value in program.inputs:
             if (value in model or value in state) and is_weight(value):
-                spread.add(value, fsdp, _longest_first(value))
+                _split_at_rest(spread, value, fsdp, requests.pipe_axis)
         closed = closing([*program.inputs, *(activations - weights)])
         if requests.hoisting is Hoisting.ALL:
             # Weights are gathered before any loop or scan reads them.
@@ -65,7 +65,7 @@ def complete(program: Program, chosen: Inferred, requests: Requests, mesh: Sizes
             has_hoisted |= any(value.ndim for value in gathered & weights)
     if zero:
         for value in state - model:
-            spread.add(value, zero, _longest_first(value))
+            _split_at_rest(spread, value, zero, requests.pipe_axis)
         spread.run(resting, zero, closing([*program.inputs, *model]))
     return replace(
         chosen,
@@ -108,9 +108,18 @@ def _add_pipe_axis(
     split_by_layers(spread, program, updating, pipe, fixed)
 
 
-def _longest_first(value: Value) -> list[int]:
-    """The dimensions to split at rest, in order. A stack's short first one is cut into chunks."""
-    return sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
+def _split_at_rest(spread: Spread, value: Value, axes: Axes, pipe_axis: str | None) -> None:
+    """Puts `axes` on the longest dimension. A stack's short first one is cut into chunks.
+
+    A stack that is stored in parts over the ranks is dealt out to them in every step. That sends
+    least while `axes` still split it, so they keep off its layers and off the ranks' dimension.
+    """
+    order = sorted(range(value.ndim), key=value.shape.__getitem__, reverse=True)
+    dims = spread.dims.get(value, ())
+    if value.ndim > 2 and any(pipe_axis in held for held in dims[1:]):
+        spread.add(value, axes, [dim for dim in order if dim and pipe_axis not in dims[dim]])
+        spread.add(value, axes, [dim for dim in order if dim])
+    spread.add(value, axes, order)
 
 
 def _is_whole_mesh(op: Op | None) -> bool:
