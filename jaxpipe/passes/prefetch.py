@@ -44,6 +44,7 @@ from jaxpipe.ir.rewrite import (
     substitute,
 )
 from jaxpipe.ir.sub_axes import whole_axes
+from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.weights import is_weight
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.sharding.ops import Reshard
@@ -157,13 +158,25 @@ def _parts(body: Program, given: Sequence[Value], axes: Axes) -> _Parts | None:
     if not (before or after):
         return None
     moved = {*before, *after}
-    rest = [op for op in plain.ops if op not in moved]
+    rest = [_as_if_instant(op) for op in plain.ops if op not in moved]
     made = {value for op in rest for value in op.outputs}
     results = tuple(value for value in free_values(after, plain.outputs) if value in made)
     read = tuple(free_values(rest))
     inner = {value: value.fresh() for value in read}
     core = Program(tuple(inner.values()), tuple(substitute(op, inner) for op in rest), results)
     return _Parts(before, read, core, after, plain.outputs)
+
+
+def _as_if_instant(op: Op) -> Op:
+    """Tells XLA's scheduler that a matmul takes no time, so that it hides behind no collective.
+
+    XLA starts a collective as late as it deems safe, by a guess of the network's speed that can't
+    be set. With nothing to hide it behind, XLA starts it as early as the barriers allow.
+    """
+    if not op.has(Trait.PRODUCT):
+        return op
+    metadata = {"latency_metadata": "0"} | dict(op.context.metadata)
+    return replace(op, context=replace(op.context, metadata=tuple(sorted(metadata.items()))))
 
 
 def _gathers(ops: Sequence[Op], weights: Collection[Value]) -> set[Op]:
@@ -278,7 +291,7 @@ class _Windows:
             else:
                 window.gathers.append(each)
             self._latest[signature(each), each.inputs] = same or each, len(self.found)
-        window.ops.append(op)
+        window.ops.append(_as_if_instant(op))
         for scatter in (each for value in op.outputs for each in self._scatters_of[value]):
             window.scatters.append(scatter)
             del self._scatters[scatter]
