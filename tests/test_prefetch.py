@@ -53,7 +53,18 @@ def test_results_are_those_of_one_device(name, emit_for):
     check_training(fn, mesh, state, tokens(8), steps=2, **FSDP | options)
 
 
-def plan_of(layers, listed=False, rows=8, **options):
+def test_prefetches_have_their_own_stream_beside_tensor_parallelism(emit_for):
+    emit_for("gpu")
+    specs = jp.rules({"up$": P(None, None, "model"), "down$": P(None, "model")}), None, P("data")
+    params, mesh = stacked(transformer(3)), jp.make_mesh(data=2, model=2)
+    state, options = (params, SGD.init(params)), FSDP | {"in_specs": specs}
+    step, _ = check_training(PLAIN, mesh, state, tokens(8), steps=1, **options)
+    lines = step.lower(*state, tokens(8)).as_text().splitlines()
+    marked = [line for line in lines if "_xla_stream_annotation" in line]
+    assert marked and not any("stablehlo.add" in line for line in marked)
+
+
+def plan_of(layers, listed=False, rows=8, length=4, **options):
     def weights():
         params = transformer(layers, width=256)
         return params if listed else stacked(params)
@@ -61,7 +72,7 @@ def plan_of(layers, listed=False, rows=8, **options):
     params = jax.eval_shape(weights)
     options = FSDP | {"hardware": "h100", "remat": True, "donate_argnums": 0} | options
     step = jp.parallelize(AbstractMesh((8,), ("data",)), **options)(PLAIN)
-    return step.plan(params, SGD.init(params), tokens(rows))
+    return step.plan(params, SGD.init(params), tokens(rows, length))
 
 
 @pytest.mark.parametrize("microbatches", [None, 1])
@@ -91,6 +102,16 @@ def test_whole_weights_and_gradients_take_no_more_room_in_a_deeper_model():
         return memory.total - 2.1 * memory.state  # The parts of the weights and the gradients.
 
     assert beside_state(32) < 1.1 * beside_state(8)
+
+
+@pytest.mark.parametrize(("microbatches", "faster"), [(1, "job"), (64, "step")])
+def test_auto_gathers_in_the_loop_if_that_is_faster(microbatches, faster):
+    def plan(gather):
+        return plan_of(8, rows=512, length=512, microbatches=microbatches, fsdp_gather=gather)
+
+    plans = {gather: plan(gather) for gather in ("job", "step")}
+    assert min(plans, key=lambda gather: plans[gather].seconds) == faster
+    assert plan("auto").sent == plans[faster].sent
 
 
 def test_a_layer_that_runs_again_gathers_its_weights_only_once_more():

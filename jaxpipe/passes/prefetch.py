@@ -25,13 +25,15 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxpipe.ir.analysis import signature
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop, Pipeline, Result, Task
 from jaxpipe.ir.memories import is_fetch
-from jaxpipe.ir.ops import Alias, Barrier, JustInTime, Layer
+from jaxpipe.ir.ops import Alias, Barrier, Collective, JustInTime, Layer
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import (
     Builder,
@@ -48,6 +50,7 @@ from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.weights import is_weight
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.sharding.ops import Reshard
+from jaxpipe.target import nccl
 
 _WINDOWS = 16
 """Into about how many windows a job is divided if it has no `Layer` ops."""
@@ -168,7 +171,7 @@ def _parts(body: Program, given: Sequence[Value], axes: Axes) -> _Parts | None:
 
 
 def _as_if_instant(op: Op) -> Op:
-    """Tells XLA's scheduler that a matmul takes no time, so that it hides behind no collective.
+    """Tells XLA's scheduler that a matmul takes no time, so that no collective seems hidden by it.
 
     XLA starts a collective as late as it deems safe, by a guess of the network's speed that can't
     be set. With nothing to hide it behind, XLA starts it as early as the barriers allow.
@@ -313,6 +316,20 @@ class _Windows:
         return same if count >= len(self.found) - 2 else None
 
 
+class _OnOwnStream(Reshard):
+    """A collective that a layer's own, such as tensor parallelism's, don't have to queue behind."""
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        # As a context manager, this would also mark the addition in a reduction, and crash XLA.
+        return [set_xla_metadata(x, _xla_stream_annotation="2") for x in super().run(*args)]
+
+
+def _on_own_stream(op: Op) -> Op:
+    """Only the last op of a move can be marked, which along several dimensions is no collective."""
+    changed = sum(a != b for a, b in zip(op.inputs[0].shape, op.outputs[0].shape, strict=True))
+    return op.specialized(_OnOwnStream) if changed == 1 and not op.inputs[0].is_key else op
+
+
 def _with_barriers(
     windows: Sequence[_Window], weights: Collection[Value], last: Sequence[Op]
 ) -> list[Op]:
@@ -328,6 +345,8 @@ def _with_barriers(
     padded = [nothing, nothing, *windows, nothing, nothing]
     add(windows[0].gathers)
     made: set[Value] = set()
+    layers = [op for window in windows for op in window.ops if _is_layer(op)]
+    needs_stream = nccl.ORDERS_LAUNCHES and any(layer.body.find(Collective) for layer in layers)
     for i in range(len(windows) + 1):
         earlier, previous, window, following = padded[i : i + 4]
         reader = next((op for op in window.ops if any(v not in weights for v in op.inputs)), None)
@@ -339,7 +358,7 @@ def _with_barriers(
             tag = replace((window.ops or previous.ops)[0].tag, scope="", rematerialized=False)
             add([Barrier.on(held, tag)])
             names.update(zip(held, ops[-1].outputs, strict=True))
-        add([*starting, *window.ops])
+        add([*(map(_on_own_stream, starting) if needs_stream else starting), *window.ops])
         made.update(value for op in window.ops for value in op.outputs)
     add(last)
     return ops
