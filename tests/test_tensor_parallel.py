@@ -70,6 +70,15 @@ def test_the_residual_stream_is_split_by_tokens_however_the_embedding_is(embed):
     assert norms and all("f32[1,4,1]{data,model,_}" in line for line in norms)
 
 
+@pytest.mark.parametrize("scanned", [True, False])
+def test_rows_that_are_too_few_for_the_axis_take_a_part_of_it(scanned):
+    """Each device then has consecutive tokens. The batch isn't split, as on a single node."""
+    mesh, args = jp.make_mesh(model=4), (model(scanned), helpers.tokens(2, 8))
+    fn = jax.value_and_grad(partial(helpers.lm_loss, layer=partial(helpers.block, heads=4)))
+    step, _ = helpers.check(fn, mesh, *args, in_specs=(specs(scanned)[0], None), hardware=QUICK)
+    assert "f32[1,4,1]{model:(1)2,model:(2)2,_} = rsqrt" in step.plan(*args).program("partition")
+
+
 def planned(loss, length, **options):
     mesh, args = AbstractMesh((2, 2), ("data", "model")), (model(True), helpers.tokens(2, length))
     step = jp.parallelize(mesh, in_specs=specs(True), **options)(jax.value_and_grad(loss))

@@ -28,7 +28,7 @@ from jaxpipe.partitioner.forecast import Forecast, Site, all_agree
 from jaxpipe.partitioner.inferred import Inferred, Requests
 from jaxpipe.partitioner.labelling import CostGraph
 from jaxpipe.partitioner.seconds import Seconds
-from jaxpipe.partitioner.sequence import axes_for_tokens, split_tokens
+from jaxpipe.partitioner.sequence import axes_for_tokens, part_for_rows, split_tokens
 from jaxpipe.partitioner.spanning import split_spanning_chunks
 from jaxpipe.sharding.alternatives import layouts_along, solutions_along
 from jaxpipe.sharding.solver import Solution
@@ -38,11 +38,23 @@ from jaxpipe.target.timer import Timer
 def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) -> Inferred:
     """The layouts for `program`. They differ from `seeds` only around conflicts and all-reduces."""
     is_settled = not seeds.dims or all_agree(program, seeds, requests)
-    token_axes = axes_for_tokens(seeds, requests, timer)
     seeds = split_spanning_chunks(program, seeds, requests.pipe_axis)
-    if is_settled and not token_axes:
+    if is_settled and not axes_for_tokens(seeds, requests, timer):
         return seeds
     forecast = Forecast(program, seeds, requests, timer.links.sizes)
+    if part := part_for_rows(forecast, axes_for_tokens(seeds, requests, timer)):
+        finer = Forecast(program, seeds.with_sub_axes(*part), requests, timer.links.sizes)
+        found, splits_tokens = _chosen(finer, requests, timer, is_settled)
+        if splits_tokens:
+            return found
+    return _chosen(forecast, requests, timer, is_settled)[0]
+
+
+def _chosen(
+    forecast: Forecast, requests: Requests, timer: Timer, is_settled: bool
+) -> tuple[Inferred, bool]:
+    """The best layouts from `forecast` on, and whether they have gained sequence parallelism."""
+    seeds = forecast.inferred
     conflicts, seconds = Conflicts(forecast, requests), Seconds(timer, seeds.sizes)
     changed: dict[Site, Axes] = {}
     has_hoisted = False
@@ -51,8 +63,9 @@ def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) 
             before = {value: forecast.splitting(value, axes) for value in freedom.stored}
             changed |= dict.fromkeys(_Problem(forecast, axes, freedom, seconds).solve(), axes)
             has_hoisted |= any(old - forecast.splitting(v, axes) for v, old in before.items())
-    if token_axes:
-        changed |= split_tokens(forecast, token_axes, conflicts.fixed, seconds)
+    allowed = axes_for_tokens(seeds, requests, timer)
+    by_tokens = split_tokens(forecast, allowed, conflicts.fixed, seconds) if allowed else {}
+    changed |= by_tokens
 
     chosen = {value for site in changed for value in site.values} - conflicts.fixed
     dims = {**seeds.dims, **{value: forecast.held[value].dims for value in chosen}}
@@ -62,7 +75,7 @@ def choose(program: Program, seeds: Inferred, requests: Requests, timer: Timer) 
     for site in changed:
         if site.op and site.computes and forecast.over_ranks.isdisjoint(site.values):
             splits[site.results[0]] = found.signature(site.op), site.solution.split
-    return replace(found, splits=splits)
+    return replace(found, splits=splits), bool(by_tokens)
 
 
 def _turns(forecast: Forecast, changed: Mapping[Site, Axes]) -> Iterator[Axes]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxpipe.ir.layout import Axes, Dims, Layout, Sizes
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.sub_axes import with_sub_axes
 from jaxpipe.partitioner.hoisting import Hoisting
 from jaxpipe.sharding.rule import Split
 
@@ -70,6 +71,22 @@ class Inferred:
     def layout(self, value: Value) -> Layout:
         dims = self.dims.get(value)
         return Layout(dims) if dims else Layout.replicated(value.ndim)
+
+    def with_sub_axes(self, axis: str, first: int) -> "Inferred":
+        """Propagation's layouts with two parts in place of `axis`, the `first` of that size."""
+        sizes = with_sub_axes(self.sizes, axis, first)
+        parts = tuple(part for part in sizes if part not in self.sizes)
+
+        def finer(axes: Iterable[str]) -> Axes:
+            return tuple(part for old in axes for part in (parts if old == axis else (old,)))
+
+        return replace(
+            self,
+            sizes=sizes,
+            dims={value: tuple(map(finer, dims)) for value, dims in self.dims.items()},
+            batch_axes=finer(self.batch_axes),
+            fsdp_axes=finer(self.fsdp_axes),
+        )
 
     def signature(self, op: Op) -> Hashable:
         """What a choice of a split for `op` rests on: the layouts of its operands and results."""

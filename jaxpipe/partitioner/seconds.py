@@ -57,13 +57,13 @@ class Seconds:
 
     def transposing(self, value: Value, source: Layout, target: Layout) -> float:
         """The copy that a gather or a reduce-scatter needs, unless it joins consecutive bytes."""
-        larger = min(source, target, key=lambda layout: ways(layout.sharded, self._sizes))
-        shape = larger.local_shape(value.shape, self._sizes)
+        larger, smaller = sorted((source, target), key=lambda x: ways(x.sharded, self._sizes))
         moved = [d for d in range(value.ndim) if source.dims[d] != target.dims[d]]
-        is_slice = not source.partial and larger is source
-        if is_slice or not moved or math.prod(shape[: moved[0]]) == 1:
+        if not moved or (larger is source and not source.partial):
             return 0.0
-        return self._timer.memory_seconds(2 * math.prod(shape) * value.itemsize)
+        if math.prod(smaller.local_shape(value.shape, self._sizes)[: moved[-1]]) == 1:
+            return 0.0
+        return self._timer.memory_seconds(2 * value.nbytes / ways(larger.sharded, self._sizes))
 
 
 @lru_cache(maxsize=1 << 13)

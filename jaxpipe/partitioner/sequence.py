@@ -38,27 +38,63 @@ def axes_for_tokens(inferred: Inferred, requests: Requests, timer: Timer) -> set
     return used - {requests.pipe_axis, *inferred.data_axes}
 
 
+def part_for_rows(forecast: Forecast, allowed: Set[str]) -> tuple[str, int] | None:
+    """An axis and the size of a sub-axis for the rows, if the largest sum has too few for it all.
+
+    With 2 rows on `model=4`, a quarter of each row would have to be copied into place after every
+    gather. Half of one row is consecutive in memory.
+    """
+    sums = _sums(forecast, allowed) if allowed else {}
+    if not sums:
+        return None
+    value, (axis, *_) = next(iter(sums.items()))
+    sizes = forecast.inferred.sizes
+    shape = forecast.held[value].without(*allowed).local_shape(value.shape, sizes)
+    are_few = value.ndim > 2 and 1 < shape[0] < sizes[axis] and sizes[axis] % shape[0] == 0
+    return (axis, shape[0]) if are_few else None
+
+
 def split_tokens(
     forecast: Forecast, allowed: Set[str], fixed: Set[Value], seconds: Seconds
 ) -> dict[Site, Axes]:
     """Splits the regions that pay in `forecast`. Returns the sites that change, with their axes."""
-    graph = _Graph(
-        forecast, allowed, {*fixed, *forecast.inferred.weights, *forecast.program.outputs}
-    )
+    graph = _Graph(forecast, allowed, fixed)
     changed: dict[Site, Axes] = {}
     tried: set[tuple[Value, int, Axes]] = set()
-    settled: set[Value] = set()
-    for value, axes in graph.sums.items():
+    used: dict[Value, Axes] = defaultdict(tuple)
+    for value, summed in graph.sums.items():
         # The first dimension is the best, since its parts are consecutive in memory.
         for dim in range(value.ndim - 1):
-            if value in settled or (value, dim, axes) in tried:
+            axes = _dividing(forecast, value, dim, without(summed, used[value]))
+            if not axes or (value, dim, axes) in tried:
                 continue
             region = _Region(graph, axes, value, dim)
             tried.update((member, its_dim, axes) for member, its_dim in region.dims.items())
             if sites := region.split_if_faster(seconds):
                 changed |= dict.fromkeys(sites, axes)
-                settled.update(region.dims)
+                for member in region.dims:
+                    used[member] += axes
     return changed
+
+
+def _dividing(forecast: Forecast, value: Value, dim: int, axes: Axes) -> Axes:
+    """As many of the first `axes` as can split the dimension `dim` of `value` further."""
+    held = forecast.held[value].without(*axes).dims[dim]
+    while axes and value.shape[dim] % ways((*held, *axes), forecast.inferred.sizes):
+        axes = axes[:-1]
+    return axes
+
+
+def _sums(forecast: Forecast, allowed: Set[str]) -> dict[Value, Axes]:
+    """The activations that are reduced over some `allowed` axes, with those, the largest first."""
+    found = {}
+    for site in forecast.sites:
+        for value, move in site.moves:
+            is_activation = value not in forecast.inferred.weights and value not in forecast.terms
+            is_sum = is_activation and value.ndim > 1 and move.kind in ("psum", "psum_scatter")
+            if is_sum and (axes := tuple(axis for axis in move.axes if axis in allowed)):
+                found[value] = axes
+    return dict(sorted(found.items(), key=lambda each: -each[0].size))
 
 
 class _Graph:
@@ -66,11 +102,12 @@ class _Graph:
 
     Attributes:
       fixed: The values that keep their layouts.
-      sums: The activations that are reduced over the `allowed` axes, largest first.
+      sums: The values from which a region can start.
     """
 
     def __init__(self, forecast: Forecast, allowed: Set[str], fixed: Set[Value]) -> None:
-        self.forecast, self.fixed = forecast, fixed
+        self.forecast = forecast
+        self.fixed = {*fixed, *forecast.inferred.weights, *forecast.program.outputs}
         self.order = {site: i for i, site in enumerate(forecast.sites)}
         self.readers: dict[Value, list[Site]] = defaultdict(list)
         self.makers: dict[Value, list[Site]] = defaultdict(list)
@@ -79,16 +116,7 @@ class _Graph:
                 self.readers[value].append(site)
             for value in site.results:
                 self.makers[value].append(site)
-        self.sums = dict(sorted(self._sums(allowed), key=lambda each: -each[0].size))
-
-    def _sums(self, allowed: Set[str]) -> Iterator[tuple[Value, Axes]]:
-        forecast = self.forecast
-        for site in forecast.sites:
-            for value, move in site.moves:
-                is_activation = value not in self.fixed and value not in forecast.terms
-                is_sum = is_activation and move.kind in ("psum", "psum_scatter")
-                if is_sum and (axes := tuple(axis for axis in move.axes if axis in allowed)):
-                    yield value, axes
+        self.sums = _sums(forecast, allowed)
 
 
 class _Region:
@@ -134,9 +162,8 @@ class _Region:
         return ()
 
     def _can_split(self, value: Value, dim: int) -> bool:
-        held = self._forecast.held[value].without(*self._axes)
-        parts = ways((*held.dims[dim], *self._axes), self._sizes)
-        return value not in self._graph.fixed and value.shape[dim] % parts == 0
+        divides = _dividing(self._forecast, value, dim, self._axes) == self._axes
+        return divides and value not in self._graph.fixed
 
     def _factor(self, site: Site, value: Value, dim: int) -> Factor | None:
         """The factor of `site` that is the dimension `dim` of `value`, if the axes may split it."""
