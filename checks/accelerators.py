@@ -1,8 +1,8 @@
 """Compiles a pipelined Llama with the real TPU or GPU compiler, without the hardware.
 
 Nothing is run. The check fails if the step doesn't fit a device's memory, if the plan misjudges
-that memory, if the loop copies a stash or an accumulator, or if a hand-off that should overlap a
-job doesn't. For GPUs it also fails if a small model's replayed step has grown by 3%.
+that memory, if the loop copies or transposes one of its arrays, or if a hand-off that should
+overlap a job doesn't. For GPUs it also fails if a small model's replayed step has grown by 3%.
 """
 
 from checks import clusters  # isort: skip
@@ -32,7 +32,6 @@ from checks import llama, loop
 from checks.peer import lower_grad_pipeline
 from checks.replay import replay
 from checks.replay.tables import keep_tables_in_programs, read_with_tables
-from jaxpipe.backend.places import Channel
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.compiled.hlo import ArrayType, Module
 
@@ -143,9 +142,12 @@ def compile_and_report(name: str, lower: Callable[[], Any], options: Any = None)
     return compiled
 
 
-def stashes_and_accumulators(op: TickLoop) -> set[ArrayType]:
-    rows = {**op.plan.allocation.rows, **op.plan.accumulator_rows}
-    types = [((n, *b.row), b.dtype) for b, n in rows.items() if not isinstance(b.use, Channel)]
+def kept_in(op: TickLoop) -> set[ArrayType]:
+    """The types of a loop's weights, stashes, inboxes and accumulators."""
+    allocation = op.plan.allocation
+    types = [value.type for value in op.shared_operands]
+    types += [(allocation.shape(buffer), buffer.dtype) for buffer in allocation.rows]
+    types += [((n, *buffer.row), buffer.dtype) for buffer, n in op.plan.accumulator_rows.items()]
     types += [value.type for i, value in enumerate(op.outputs) if i not in op.plan.accumulators]
     return {ArrayType.of(shape, dtype) for shape, dtype in types}
 
@@ -159,10 +161,10 @@ def inspect_memory(compiled: int, planned: int, available: int) -> dict[str, boo
 
 
 def inspect_copies(module: Module, ticks: TickLoop) -> dict[str, bool]:
-    copies = loop.copies(module, loop.find_loop(module), stashes_and_accumulators(ticks))
+    copies = loop.copies(module, kept_in(ticks))
     for array, count in Counter(copy.arrays[0] for copy in copies).items():
         print(f"{count} copies of {array}")
-    return {"the loop copies no stash or accumulator": not copies}
+    return {"the loop copies no weight, stash, inbox or accumulator": not copies}
 
 
 def inspect_overlap(module: Module, ticks: TickLoop, platform: str) -> dict[str, bool]:
@@ -209,7 +211,7 @@ def finds_bad_copies(mesh: Mesh) -> bool:
     manual = jax.shard_map(bad, mesh=mesh, in_specs=P(), out_specs=P("pipe"), check_vma=False)
     x = jax.ShapeDtypeStruct(shape[1:], jnp.float32, sharding=NamedSharding(mesh, P()))
     module = Module(jax.jit(manual).lower(x).compile().as_text())
-    return bool(loop.copies(module, loop.find_loop(module), [ArrayType("f32", shape)]))
+    return bool(loop.copies(module, [ArrayType("f32", shape)]))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -20,25 +21,35 @@ class HandOff:
     delays_job: bool
 
 
-def find_loop(module: Module) -> Instruction:
-    """The outermost loop around the hand-offs."""
+def find_loops(module: Module) -> Counter[Instruction]:
+    """The outermost loops around the hand-offs, one for each stretch, with how many each has."""
+    found = Counter[Instruction]()
     for instruction, callers in module.walk(module.entry):
         loops = [caller for caller in callers if caller.opcode == "while"]
         if loops and _is_hand_off(instruction):
-            return loops[0]
-    raise LookupError("The program has no loop with a hand-off.")
+            found[loops[0]] += 1
+    if not found:
+        raise LookupError("The program has no loop with a hand-off.")
+    return found
 
 
-def copies(module: Module, loop: Instruction, buffers: Collection[ArrayType]) -> list[Instruction]:
-    """The copies in `loop` that have the type of one of `buffers`, whatever their layout.
+def find_loop(module: Module) -> Instruction:
+    """The stretch in which the pipeline is full: it has the most hand-offs, and then most code."""
+    loops = find_loops(module)
+    return max(loops, key=lambda x: (loops[x], sum(1 for _ in module.walk(x.called("body")))))
+
+
+def copies(module: Module, buffers: Collection[ArrayType]) -> list[Instruction]:
+    """The copies and transposes in the loop that have the type of one of `buffers`, in any order.
 
     A TPU's moves to and from its on-chip memory, marked S(1), are how it reads and writes.
     """
     large = {_squeezed(buffer) for buffer in buffers if buffer.nbytes >= _SMALL}
     return [
         instruction
+        for loop in find_loops(module)
         for instruction, callers in module.walk(loop.callees[0])
-        if instruction.opcode in ("copy", "copy-start")
+        if instruction.opcode in ("copy", "copy-start", "transpose")
         and _squeezed(instruction.arrays[0]) in large
         and not (instruction.opcode == "copy-start" and "S(1)" in instruction.type)
         and _is_written(module, instruction, callers)
@@ -90,4 +101,4 @@ def _is_written(module: Module, copy: Instruction, callers: tuple[Instruction, .
 
 
 def _squeezed(array: ArrayType) -> ArrayType:
-    return ArrayType(array.dtype, tuple(size for size in array.shape if size != 1))
+    return ArrayType(array.dtype, tuple(sorted(size for size in array.shape if size != 1)))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from jaxpipe.backend import pieces
+from jaxpipe.backend import pieces, sharing
 from jaxpipe.target.platform import Platform
 
 
@@ -16,7 +16,9 @@ def programs_as_on(name: str, running_on: str = "cpu") -> Iterator[None]:
     Small models get the forms that would pay only for large ones.
     """
     platform = replace(Platform.named(name), name=running_on)
+    most_copied = 0 if platform.overlaps_transfers else sharing.MOST_COPIED
     with (
+        mock.patch.object(sharing, "MOST_COPIED", most_copied),
         mock.patch.object(Platform, "named", lambda _: platform),
         mock.patch.object(pieces, "LEAST_GAIN", 0.0),
     ):

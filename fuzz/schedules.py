@@ -4,7 +4,7 @@ from fuzz.case import Job
 from fuzz.dice import Dice
 
 DEFAULT_CHUNKS = {
-    **dict.fromkeys(["auto", "gpipe", "fthenb", "eager_1f1b", "1f1b", "zb_h1"], 1),
+    **dict.fromkeys(["auto", "gpipe", "fthenb", "eager_1f1b", "1f1b", "zb_h1", "zb_eager"], 1),
     **dict.fromkeys(["interleaved", "vpp", "zb_interleaved", "zb_v", "v_half"], 2),
 }
 _V_SHAPES = "zb_v", "v_half"

@@ -34,6 +34,7 @@ SCHEDULES = [
     "interleaved",
     "zb_h1",
     "zb_interleaved",
+    "zb_eager",
     "zb_v",
     "v_half",
 ]

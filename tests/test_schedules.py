@@ -20,7 +20,7 @@ from jaxpipe.schedules import (
 )
 
 ALTERNATING = ("gpipe", "eager_1f1b", "interleaved")
-SPLIT = ("1f1b", "zb_h1", "zb_interleaved", "zb_v", "v_half")
+SPLIT = ("1f1b", "zb_h1", "zb_interleaved", "zb_eager", "zb_v", "v_half")
 V_SHAPES = ("zb_v", "v_half")
 EQUAL = (1.0, 1.0, 1.0)
 MEASURED = (9.3, 8.8, 6.9)
@@ -68,9 +68,9 @@ def assert_valid(table, owners, microbatches, kinds):
     for (kind, c, i), t in when.items():
         needs = {"F": [("F", c - 1)], "B": [("F", c), ("B", c + 1)], "W": [("B", c)]}[kind]
         assert all(when[k, d, i] < t for k, d in needs if 0 <= d < len(owners))
-    if table.period == 2:
-        assert len(table.ticks) % 2 == 0
-        assert all(job.kind == "FB"[t % 2] for job, t in when.items())
+    if table.period > 1:
+        assert len(table.ticks) % table.period == 0
+        assert all(job.kind in ("W", "FBW"[t % table.period]) for job, t in when.items())
     else:
         assert all(any(tick) for tick in table.ticks)
 
@@ -108,6 +108,9 @@ def test_split_schedules_meet_their_figures(p):
         assert_meets(timeline("zb_h1", p, 1, m), p - 1, p)
     for v, m in ((2, 2 * p), (3, p)):
         assert_meets(timeline("zb_interleaved", p, v, m), (p - 1) / v, p)
+    for v, m in ((1, 3 * p), (2, 2 * p), (3, 3 * p)):
+        held = 2 * p - 1 if v == 1 else p + (p - 1) / v
+        assert_meets(timeline("zb_eager", p, v, m), (p - 1) / v, held)
 
 
 @pytest.mark.parametrize("p", RANKS)
@@ -147,7 +150,7 @@ def test_tables_are_valid_at_odd_sizes(name):
         costs = random_costs(rng, len(owners))
         table = build(name, ranks, chunks, microbatches, costs)
         assert_valid(table, owners, microbatches, kinds)
-        assert table.period == (1 if name in SPLIT else 2)
+        assert table.period in ((3,) if name == "zb_eager" else (1, 3) if name in SPLIT else (2,))
 
         repacked = tabulate(Schedule(orders_of(table)), costs)
         assert_valid(repacked, owners, microbatches, kinds)
@@ -192,10 +195,10 @@ def test_auto_takes_the_fastest_that_fits_and_asks_lazily():
         asked.append(table.name)
         return 2 if table.name in V_SHAPES else 1
 
-    assert choose(2, 2, 8, costs, memory, v_shapes=True).name == "zb_interleaved"
-    assert asked == ["interleaved", "zb_v", "zb_interleaved"]
+    assert choose(2, 2, 8, costs, memory, v_shapes=True).name == "zb_eager"
+    assert asked == ["interleaved", "zb_v", "zb_eager"]
     assert choose(2, 2, 8, costs, lambda table: 0, v_shapes=True).name == "zb_v"
-    assert choose(2, 2, 8, costs, lambda table: 0, v_shapes=False).name == "zb_interleaved"
+    assert choose(2, 2, 8, costs, lambda table: 0, v_shapes=False).name == "zb_eager"
 
 
 def test_auto_falls_back_on_the_eager_schedule():

@@ -31,7 +31,7 @@ from jax.sharding import PartitionSpec as P
 import jaxpipe as jp
 from benchmarks.limits import loop_of
 
-SCHEDULES = "gpipe", "1f1b", "zb_h1", "interleaved", "zb_interleaved", "zb_v", "v_half"
+SCHEDULES = "gpipe", "1f1b", "zb_h1", "interleaved", "zb_interleaved", "zb_eager", "zb_v", "v_half"
 
 
 def spanning(plan, rank=0):

@@ -23,11 +23,11 @@ from jaxpipe.target.timer import Timer
 
 _KINDS = "all_gather", "psum_scatter", "psum", "all_to_all"
 
-LEAST_GAIN = 2.0
+LEAST_GAIN = 1.5
 """A collective goes in pieces only if it takes this many times as long as their copies."""
 
-_COPIES = 2
-"""XLA makes about this many kernels of the slices, transposes and joins on each side of one."""
+_COPIES = 1.5
+"""How often XLA copies a piece, on average, to slice, transpose and join it."""
 
 _MOST_SENT = 1.25
 """All pieces together may have this many times the bytes of the whole."""

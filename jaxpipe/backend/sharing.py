@@ -20,7 +20,7 @@ from jaxpipe.ir.memories import HostValue
 from jaxpipe.ir.ops import Scan
 from jaxpipe.ir.program import Value
 
-_MOST_COPIED = 2**18
+MOST_COPIED = 2**18
 """Bytes. Copying this much in a job takes about as long as starting a kernel."""
 
 _Places = Mapping[int, Place]
@@ -91,7 +91,7 @@ def _is_cheap(loop: Loop, group: Sequence[Routine], flattened: _Places) -> bool:
             readers = program.consumers[value]
             is_free = value in by_layer and all(isinstance(op, Scan) for op in readers)
         copied += 0 if is_free else value.nbytes
-    return copied <= _MOST_COPIED
+    return copied <= MOST_COPIED
 
 
 def _stacked(values: Sequence[Value], groups: Iterable[Sequence[Operand | Added]]) -> _Places:

@@ -12,6 +12,7 @@ from jaxpipe.ir.loop import Loop, Pipeline
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.ir.sub_axes import whole_axes
+from jaxpipe.partitioner.hoisting import Hoisting
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.figures import Avoidable, Transfer, paths_in
 from jaxpipe.report.names import short
@@ -92,7 +93,9 @@ class Adviser:
                 remedy = f"Use {', or '.join(ways_out)}."
                 yield Avoidable(bubble, "the pipeline fills and drains", remedy, where)
             if table.period == 1 and self.compilation.target.platform.overlaps_hand_offs:
-                remedy = 'Under "eager_1f1b", "interleaved" or "zb_eager" they travel beside the jobs.'
+                remedy = (
+                    'Under "eager_1f1b", "interleaved" or "zb_eager" they travel beside the jobs.'
+                )
                 yield Avoidable(loop.waiting, "jobs wait for hand-offs", remedy, where)
 
     def _travelling_weights(self) -> Iterator[Avoidable]:
@@ -118,6 +121,8 @@ class Adviser:
         options = compilation.options
         if set(axes) <= set(options.zero_axes) - set(options.fsdp_axes):
             return None
+        if set(axes) <= set(options.fsdp_axes) and compilation.hoisting is Hoisting.ALL:
+            return None  # They are gathered once in a step, as they would be under ZeRO.
         asked = [compilation.requested_inputs[i] for i in leaves]
         unasked = set(axes) - set(options.fsdp_axes)
         if unasked and not all(layout and unasked <= set(layout.sharded) for layout in asked):

@@ -49,7 +49,9 @@ _SCHEDULES = {
     "gpipe": _ScheduleModel(1.0, math.inf),
     "1f1b": _ScheduleModel(1.0, 1.0, 1.3, True, False),
     "v_half": _ScheduleModel(1.0, 0.6, 1.8, True, False),
-    **dict.fromkeys(("zb_h1", "zb_interleaved", "zb_v"), _ScheduleModel(0.7, 1.0, 1.8, True, False)),
+    **dict.fromkeys(
+        ("zb_h1", "zb_interleaved", "zb_v"), _ScheduleModel(0.7, 1.0, 1.8, True, False)
+    ),
 }
 
 _SPLITTING = 1.03

@@ -24,12 +24,12 @@ def run(compilation: Compilation) -> Compilation:
     target = compilation.target
     groups = compilation.input_groups, compilation.output_groups
     program = settle(compilation.program, *([x.in_host for x in each] for each in groups))
+    if target.platform.adds_in_products:
+        program = adapt_to_gpus(program)
     if target.platform.is_cpu:
         program = adapt_to_cpus(program, target.pipe_axis)
     if target.platform.fuses_products:
         program = adapt_to_tpus(program)
-    if target.platform.adds_in_products:
-        program = adapt_to_gpus(program)
 
     def lowered(saves_memory: bool) -> Program:
         def lower(loop: Pipeline) -> TickLoop:

@@ -1,0 +1,143 @@
+"""A pipeline as GPUs get it: layers with arrays of their own, and collectives beside the jobs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import (
+    assert_close,
+    check,
+    collectives,
+    emitted,
+    lm_loss,
+    normal,
+    stacked,
+    tokens,
+    transformer,
+)
+from jax import lax
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+import jaxpipe as jp
+from benchmarks.limits import loop_of
+from jaxpipe.passes import combine
+
+
+def scanned_loss(stack, x):
+    x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)
+    return jnp.mean(x.astype("float32") ** 2)
+
+
+def descend(stack, x):
+    loss, gradient = jax.value_and_grad(scanned_loss)(stack, x)
+    return stack - gradient, loss
+
+
+def transfers(step, *args):
+    """For each stretch of the loop, the kinds of collective beside it."""
+    stretches = loop_of(step, *args).surroundings.stretches
+    return [{op.name for op in stretch.transfers} for stretch in stretches]
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("schedule", "chunks", "options", "kinds"),
+    [
+        ("interleaved", 3, {"fsdp_axis": "data"}, {"all_gather", "psum_scatter", "all_to_all"}),
+        ("interleaved", 2, {"zero_axis": "data"}, {"psum_scatter"}),
+        ("zb_eager", 3, {}, {"psum_scatter", "all_to_all"}),
+        ("zb_v", 2, {"fsdp_axis": "data"}, {"all_gather"}),
+    ],
+)
+def test_collectives_beside_the_jobs_give_the_same(schedule, chunks, options, kinds, emit_for):
+    """No stretch's length divides the width, so that every last piece overlaps another."""
+    emit_for("gpu")
+    args = normal(0, 3 * chunks, 66, 66, scale=0.15), normal(1, 24, 66)
+    options = options | {"schedule": schedule, "chunks": chunks, "microbatches": 6}
+    mesh = jp.make_mesh(pipe=3, data=2)
+    step, _ = check(descend, mesh, *args, in_specs=(None, P("data")), **options)
+    assert set().union(*transfers(step, *args)) >= kinds
+
+
+@pytest.mark.parametrize("length", [7, 11])
+def test_an_all_reduce_in_pieces_that_overlap_adds_each_entry_once(length, emit_for, monkeypatch):
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(jp.boundary(x) @ w)
+        return jnp.mean(x**2)
+
+    emit_for("gpu")
+    monkeypatch.setattr(combine, "_BUCKET", 1)  # As large gradients are, each is reduced alone.
+    args = [normal(i, length, length, scale=0.4) for i in range(4)], normal(9, 16, length)
+    options = {"in_specs": (None, P("data")), "schedule": "interleaved", "microbatches": 4}
+    step, _ = check(jax.grad(loss), jp.make_mesh(pipe=2, data=2), *args, **options)
+    assert {"psum"} in transfers(step, *args)
+
+
+@pytest.mark.slow
+def test_a_spanning_head_and_an_optimizer_around_the_stretches(emit_for):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, momentum=0.9))
+
+    def train(params, state, batch):
+        loss, grads = jax.value_and_grad(lm_loss)(params, batch)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, updates), state, loss
+
+    emit_for("gpu")
+    params = stacked(transformer(6))
+    args = params, optimizer.init(params), tokens(8)
+    options = {"schedule": "zb_eager", "chunks": 3, "span": True, "fsdp_axis": "data"}
+    mesh, specs = jp.make_mesh(pipe=2, data=2), (None, None, P("data"))
+    step, _ = check(train, mesh, *args, in_specs=specs, microbatches=4, **options)
+    assert set().union(*transfers(step, *args)) >= {"all_gather", "psum_scatter"}
+
+
+def planned(width, **options):
+    """A step of 12 layers on 64 H100s with a slow network, and its arguments."""
+    args = (jax.ShapeDtypeStruct(x, "float32") for x in ((12, width, width), (64 * 4096, width)))
+    options = {"in_specs": (None, P("data")), "fsdp_axis": "data", "fsdp_gather": "step"} | options
+    mesh = AbstractMesh((4, 16), ("pipe", "data"))
+    hardware = jp.Hardware.named("h100", network_bandwidth=12e9)
+    return jp.parallelize(mesh, hardware=hardware, microbatches=8, **options)(descend), *args
+
+
+def test_only_the_first_chunks_weights_are_gathered_before_the_loop():
+    step, *args = planned(8192, schedule="interleaved", chunks=3)
+    gathers = ["all_gather" in kinds for kinds in transfers(step, *args)]
+    scatters = ["psum_scatter" in kinds for kinds in transfers(step, *args)]
+    assert (gathers, scatters) == ([1, 1, 0, 0, 0], [0, 0, 0, 1, 1])
+    outside = [name for name, *_ in collectives(step, *args, in_loop=False)]
+    assert outside.count("all_gather") == outside.count("reduce_scatter") == 1
+
+
+def test_the_plan_counts_what_is_hidden():
+    def over_data(chunks):
+        step, *args = planned(8192, schedule="interleaved", chunks=chunks)
+        return step.plan(*args).time["collectives over data"]
+
+    assert over_data(3) < 0.75 * over_data(1)
+
+
+def test_small_weights_travel_whole():
+    assert transfers(*planned(64, schedule="interleaved", chunks=3)) == [set()]
+
+
+@pytest.mark.parametrize(("dtype", "summed_in"), [("bfloat16", "float32"), ("float16", "float16")])
+def test_a_gradient_leaves_its_matmul_in_the_accumulators_type(dtype, summed_in, emit_for):
+    """In float16 it doesn't, since loss scaling must see it overflow."""
+
+    def loss(stack, x):
+        return scanned_loss(stack.astype(dtype), x.astype(dtype))
+
+    emit_for("gpu")
+    args = normal(0, 4, 12, 12, scale=0.3), normal(1, 32, 12)
+    step = jp.parallelize(jp.make_mesh(pipe=2), microbatches=4)(jax.grad(loss))
+    assert_close(step(*args), jax.grad(scanned_loss)(*args), rtol=3e-2)
+    matmuls = [
+        (x, around) for x, around in emitted(step, *args) if x.primitive.name == "dot_general"
+    ]
+    results = [eqn.outvars[0].aval for eqn, _ in matmuls]
+    assert [x.dtype for x in results if x.shape == (12, 12)] == [np.dtype(summed_in)] * 4
+    assert all(around.count("scan") == 1 for _, around in matmuls)  # The tick loop alone.
