@@ -93,11 +93,14 @@ def _is_hand_off(instruction: Instruction) -> bool:
 
 
 def _is_written(module: Module, copy: Instruction, callers: tuple[Instruction, ...]) -> bool:
-    """Inside a fusion, only its results reach memory."""
-    if not callers or callers[-1].opcode != "fusion" or copy.is_root:
+    """Inside a fusion, only its results reach memory. What it computes, it doesn't copy."""
+    if not callers or callers[-1].opcode != "fusion":
         return True
-    root = module.root(callers[-1].callees[0])
-    return root.opcode in ("tuple", "bitcast") and copy.name in root.operands
+    fused, root = module.computations[callers[-1].callees[0]], module.root(callers[-1].callees[0])
+    [source] = (each for each in fused if each.name in copy.operands)
+    if copy.opcode == "transpose" and source.opcode not in ("parameter", "bitcast"):
+        return False
+    return copy.is_root or (root.opcode in ("tuple", "bitcast") and copy.name in root.operands)
 
 
 def _squeezed(array: ArrayType) -> ArrayType:

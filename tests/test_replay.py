@@ -7,16 +7,17 @@ from checks import loop
 from checks.replay import Hang, replay
 from checks.replay.device import CONTENTION, HOST_READ_SECONDS
 from checks.replay.kernels import LAUNCH_SECONDS, MEMORY_BANDWIDTH, SUSTAINED_FLOPS
-from checks.replay.links import LATENCY, NETWORK_BANDWIDTH, NVLINK_BANDWIDTH
+from checks.replay.links import HOP_SECONDS, LATENCY, NETWORK_BANDWIDTH, NVLINK_BANDWIDTH
 from jaxpipe.compiled.hlo import Module
 
 N = 8192
 MATRIX, BYTES = f"bf16[{N},{N}]{{1,0}}", 2 * N * N
-PRODUCT = LAUNCH_SECONDS + 2 * N**3 / SUSTAINED_FLOPS
+WAVE = 132 * 128 * 128
+PRODUCT = LAUNCH_SECONDS + 2 * 32 * WAVE * N / SUSTAINED_FLOPS  # 4,096 tiles are 31.03 waves.
 CONTRACTING = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
 NODE = "replica_groups={{0,1,2,3,4,5,6,7},{8,9,10,11,12,13,14,15}}"
 ACROSS = "source_target_pairs={{0,8},{8,0}}"
-GATHER_IN_NODE = LATENCY["nvlink"] + 7 * BYTES / NVLINK_BANDWIDTH
+GATHER_IN_NODE = LATENCY["nvlink"] + 7 * (HOP_SECONDS["nvlink"] + BYTES / NVLINK_BANDWIDTH)
 PERMUTE_ACROSS = LATENCY["network"] + BYTES / NETWORK_BANDWIDTH
 
 
@@ -66,10 +67,10 @@ def on_first_device(then, otherwise=("%nothing = () tuple()",)):
     ],
     ids=["dot", "cuBLAS"],
 )
-def test_a_large_product_takes_its_operations(call):
+def test_a_large_product_takes_its_operations_in_whole_waves(call):
     operands = "%a = bf16[8192,4096]{1,0} parameter(0)", "%b = bf16[2048,8192]{1,0} parameter(1)"
     step = replay(program(*operands, call), 1)
-    assert step.seconds == exactly(LAUNCH_SECONDS + 2 * 4096 * 2048 * 8192 / SUSTAINED_FLOPS)
+    assert step.seconds == exactly(LAUNCH_SECONDS + 2 * 4 * WAVE * 8192 / SUSTAINED_FLOPS)
     assert step.products == exactly(step.seconds)
 
 
@@ -96,22 +97,24 @@ def test_adding_to_one_layer_of_a_stack_moves_three_layers():
 
 
 @pytest.mark.parametrize(
-    ("kind", "groups", "link", "seconds_a_byte"),
+    ("kind", "groups", "link", "seconds_a_byte", "near", "far"),
     [
-        ("all-gather", "[4,8]<=[32]", "nvlink", 7 / NVLINK_BANDWIDTH),
-        ("reduce-scatter", "[4,8]<=[32]", "nvlink", 7 / 8 / NVLINK_BANDWIDTH),
-        ("all-reduce", "[4,8]<=[32]", "nvlink", 2 * 7 / 8 / NVLINK_BANDWIDTH),
-        ("all-to-all", "[4,8]<=[32]", "nvlink", 7 / 8 / NVLINK_BANDWIDTH),
+        ("all-gather", "[4,8]<=[32]", "nvlink", 7 / NVLINK_BANDWIDTH, 7, 0),
+        ("reduce-scatter", "[4,8]<=[32]", "nvlink", 7 / 8 / NVLINK_BANDWIDTH, 7, 0),
+        ("all-reduce", "[4,8]<=[32]", "nvlink", 2 * 7 / 8 / NVLINK_BANDWIDTH, 14, 0),
+        ("all-to-all", "[4,8]<=[32]", "nvlink", 7 / 8 / NVLINK_BANDWIDTH, 7, 0),
         # One device of each node, then all eight, whose links a ring shares and an exchange can't.
-        ("all-reduce", "[8,4]<=[4,8]T(1,0)", "network", 2 * 3 / 4 / 1e9),
-        ("all-reduce", "{}", "network", 2 * 31 / 32 / 8e9),
-        ("all-to-all", "{}", "network", 24 / 32 / 1e9),
+        ("all-reduce", "[8,4]<=[4,8]T(1,0)", "network", 2 * 3 / 4 / 1e9, 0, 4),
+        ("all-reduce", "{}", "network", 2 * 31 / 32 / 8e9, 14, 4),
+        ("all-gather", "{}", "network", 31 / 8e9, 28, 3),
+        ("all-to-all", "{}", "network", 24 / 32 / 1e9, 28, 3),
     ],
 )
-def test_a_collective_takes_what_one_device_sends(kind, groups, link, seconds_a_byte):
+def test_a_collective_takes_what_one_device_sends(kind, groups, link, seconds_a_byte, near, far):
     module = program(f"%y = {MATRIX} {kind}(%x), replica_groups={groups}")
     step = replay(module, 32, network_bandwidth=1e9)
-    assert step.seconds == step.waits == exactly(LATENCY[link] + BYTES * seconds_a_byte)
+    hops = near * HOP_SECONDS["nvlink"] + far * HOP_SECONDS["network"]
+    assert step.seconds == step.waits == exactly(LATENCY[link] + hops + BYTES * seconds_a_byte)
 
 
 @pytest.mark.parametrize("products", [0, 1, 3])
@@ -268,6 +271,7 @@ def test_two_collectives_that_the_ranks_start_in_opposite_orders_hang():
         return both
 
     one = LATENCY["network"] + 2 * 15 / 16 * BYTES / min(8 * NETWORK_BANDWIDTH, NVLINK_BANDWIDTH)
+    one += 14 * HOP_SECONDS["nvlink"] + 2 * HOP_SECONDS["network"]
     assert replay(module("ab", "ab"), 16, 2).seconds == exactly(HOST_READ_SECONDS + 2 * one)
     with pytest.raises(Hang, match="device 0 waits for a, device 8 waits for b"):
         replay(module("ab", "ba"), 16, 2)

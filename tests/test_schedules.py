@@ -193,12 +193,14 @@ def test_auto_takes_the_fastest_that_fits_and_asks_lazily():
 
     def memory(table):
         asked.append(table.name)
-        return 2 if table.name in V_SHAPES else 1
+        return 2 if table.name in (*V_SHAPES, "zb_eager") else 1
 
-    assert choose(2, 2, 8, costs, memory, v_shapes=True).name == "zb_eager"
-    assert asked == ["interleaved", "zb_v", "zb_eager"]
-    assert choose(2, 2, 8, costs, lambda table: 0, v_shapes=True).name == "zb_v"
-    assert choose(2, 2, 8, costs, lambda table: 0, v_shapes=False).name == "zb_eager"
+    assert choose(2, 2, 8, costs, memory, v_shapes=True).name == "zb_interleaved"
+    assert asked == ["interleaved", "zb_eager", "zb_v", "zb_interleaved"]
+    assert choose(2, 2, 8, costs, lambda table: 0, v_shapes=True).name == "zb_eager"
+    for v_shapes, name in (True, "zb_v"), (False, "zb_interleaved"):
+        chosen = choose(2, 2, 8, costs, lambda table: table.name == "zb_eager", v_shapes=v_shapes)
+        assert chosen.name == name
 
 
 def test_auto_falls_back_on_the_eager_schedule():

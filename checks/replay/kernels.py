@@ -7,7 +7,9 @@ from jaxpipe.compiled.hlo import Instruction, Module, numbers
 
 PEAK_FLOPS = 990e12
 SUSTAINED_FLOPS = 700e12
-"""The rate of every product, whatever its shape and type."""
+"""The rate of a product that keeps all cores busy, whatever its type."""
+CORES, TILE = 132, 128 * 128
+"""Each core computes one tile of a product's result at a time."""
 MEMORY_BANDWIDTH = 2.8e12
 LAUNCH_SECONDS = 2e-6
 
@@ -33,7 +35,9 @@ def time_kernel(op: Instruction, around: Computation, module: Module) -> tuple[s
         nbytes = _fusion_bytes(fused, module.root(op.called("calls")))
     elif op.opcode in ("dot", "copy", "sort") or "cub" in _library_call(op):  # cuBLAS or CUB.
         flops = _flops(op, around)
-        nbytes = bytes_of(op) + sum(bytes_of(around[name]) for name in op.operands)
+        # The second result of a call of cuBLAS is its workspace, of which it touches little.
+        nbytes = op.arrays[0].nbytes if flops else bytes_of(op)
+        nbytes += sum(bytes_of(around[name]) for name in op.operands)
     else:
         return OTHER_KERNELS, 0.0
     seconds = LAUNCH_SECONDS + max(flops / SUSTAINED_FLOPS, nbytes / MEMORY_BANDWIDTH)
@@ -49,7 +53,10 @@ def _library_call(op: Instruction) -> str:
 
 
 def _flops(op: Instruction, around: Computation) -> int:
-    """A product multiplies and adds once for each entry of its result and each term of its sum."""
+    """A product multiplies and adds once for each entry of its result and each term of its sum.
+
+    Cores that idle in its last wave of tiles count too. With very few tiles, they share the sum.
+    """
     if op.opcode == "dot":
         summed = op.find(r"lhs_contracting_dims=\{(.*?)\}")
     elif _library_call(op).startswith("__cublas"):
@@ -58,7 +65,9 @@ def _flops(op: Instruction, around: Computation) -> int:
         return 0
     left = around[op.operands[0]].arrays[0]
     terms = math.prod(left.shape[dimension] for dimension in numbers(summed))
-    return 2 * math.prod(op.arrays[0].shape) * terms
+    entries = math.prod(op.arrays[0].shape)
+    in_whole_waves = entries + -entries % (CORES * TILE)
+    return 2 * min(in_whole_waves, 2 * entries) * terms
 
 
 def _fusion_bytes(fused: Computation, root: Instruction) -> int:

@@ -1,5 +1,6 @@
 """The time of a collective among H100s, which have NVLink in a node and a network between nodes."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ NVLINK_BANDWIDTH = 360e9
 NETWORK_BANDWIDTH = 45e9
 """Bytes a second from each device, which is 90% of a link of 400 Gb/s."""
 LATENCY = {"nvlink": 10e-6, "network": 30e-6}
+HOP_SECONDS = {"nvlink": 1.9e-6, "network": 4e-6}
+"""What each step of a ring adds, by NCCL's own model of its protocol LL128, in tuning.cc."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Links:
             return self._permute(op, nbytes, device)
         group = next(each for each in op.groups(self.devices) if device in each)
         link = "nvlink" if _count_nodes(group) == 1 else "network"
-        seconds = LATENCY[link] + self._sending_seconds(op, nbytes, group)
+        seconds = LATENCY[link] + _hops(op, group) + self._sending_seconds(op, nbytes, group)
         meeting = tuple(each for each in group if each in self.played)
         return Route(f"{op.collective} of {len(group)}", link, seconds, [meeting])
 
@@ -73,6 +76,15 @@ class Links:
         if nodes > 1:
             bandwidth = min(bandwidth, in_node * self.network_bandwidth)
         return (size - 1) * per_hop[op.collective] / bandwidth
+
+
+def _hops(op: Instruction, group: Group) -> float:
+    """The seconds of the steps from member to member. Between nodes, an all-reduce takes a tree."""
+    size, nodes = len(group), _count_nodes(group)
+    near, far = size - nodes, nodes - 1
+    if op.collective == "all-reduce":
+        near, far = 2 * (size // nodes - 1), 2 * math.ceil(math.log2(nodes))
+    return near * HOP_SECONDS["nvlink"] + far * HOP_SECONDS["network"]
 
 
 def _count_nodes(group: Group) -> int:

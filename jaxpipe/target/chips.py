@@ -25,6 +25,7 @@ _GPU: HardwareFields = {
     "kernel_latency": 6e-6,
     "link_latency": 8e-6,
     "network_latency": 15e-6,
+    "hop_latency": 2.2e-6,  # NCCL's tuning.cc has 1.9 within a node, and 4 for every eighth hop.
     "runtime_memory": 1.0 * GIB,
     "communicator_memory": 0.7 * GIB,  # As measured on A100s in NVIDIA/nccl#964.
 }

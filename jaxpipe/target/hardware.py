@@ -62,6 +62,8 @@ class Hardware:
       kernel_latency: The seconds that any kernel takes, however little it does.
       link_latency: The seconds of each of the log2(n) rounds of a collective within a node.
       network_latency: Likewise between nodes.
+      hop_latency: The seconds for each device that a gather or a reduce-scatter passes on its ring.
+        They count in place of the rounds', if they are more.
       host_memory: The chip's share of its host's memory, for what a step offloads.
       host_bandwidth: The bytes in a second that a copy to or from host memory reaches.
       cache: The bytes that a CPU's cache holds for a device, or 0 to leave caches out.
@@ -101,6 +103,7 @@ class Hardware:
     capacity: float = 0.0
     runtime_memory: float = 0.0
     communicator_memory: float = 0.0
+    hop_latency: float = 0.0
 
     def __post_init__(self) -> None:
         for name, figure in vars(self).items():

@@ -73,4 +73,5 @@ class Links:
         )
         latency = hardware.network_latency if nodes > 1 else hardware.link_latency
         rounds = 1 if kind == "ppermute" else math.ceil(math.log2(count))
-        return rounds * latency + time
+        hops = 0 if kind == "ppermute" or SENT[kind] is SENT["psum"] else count - 1
+        return max(rounds * latency, hops * hardware.hop_latency) + time

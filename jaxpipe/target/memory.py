@@ -19,6 +19,9 @@ from jaxpipe.target.buffers import one_step
 from jaxpipe.target.kernels import fusion_of, is_alias
 from jaxpipe.target.platform import Platform
 
+_WORKSPACE = 2**25
+"""Bytes. XLA gives a call of cuBLAS up to this much."""
+
 
 @dataclass(frozen=True)
 class MemoryModel:
@@ -97,6 +100,8 @@ class MemoryModel:
             return self.peak(one_step(op))
         if not (op.bodies or any(map(self.size, op.outputs))):
             return 0
+        if op.name == "dot_general" and self.platform.adds_in_products:
+            return _WORKSPACE
         if op.name == "select_and_scatter_add":  # Max pooling's gradient: an index for each axis.
             return 4 * op.outputs[0].ndim * op.outputs[0].size
         if op.name == "conv_general_dilated":
