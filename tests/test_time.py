@@ -218,8 +218,9 @@ def test_recomputation_takes_time_but_is_not_utilization():
         return jax.checkpoint(layers_loss)(params, x) ** 2
 
     plan = plan_of(descend(loss_fn, 2), array(4, N, N), array(2 * N, N), hardware=ONLY_PRODUCTS)
-    assert plan.time["recomputation"] == near(plan.time["compute"] / 3)
-    assert plan.mfu == near(3 / 4)
+    # Four layers have three matmuls each, but nothing needs the gradient of the first one's input.
+    assert plan.time["recomputation"] == near(plan.time["compute"] * 4 / 11)
+    assert plan.mfu == near(12 / 15)
 
 
 @pytest.mark.parametrize("schedule", ["eager_1f1b", "zb_h1"])

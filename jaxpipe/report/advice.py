@@ -5,13 +5,15 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from jaxpipe.ir.layout import Axes, ways
 from jaxpipe.ir.loop import Loop, Pipeline
+from jaxpipe.ir.ops import Barrier, Collective
 from jaxpipe.ir.program import Program
 from jaxpipe.ir.scopes import declared_kernel
 from jaxpipe.ir.sub_axes import whole_axes
+from jaxpipe.ir.traits import Trait
 from jaxpipe.partitioner.hoisting import Hoisting
 from jaxpipe.passes.compilation import Compilation
 from jaxpipe.report.figures import Avoidable, Transfer, paths_in
@@ -190,10 +192,12 @@ class Adviser:
 
     def _recomputation(self) -> Iterator[Avoidable]:
         """It could be avoided if all that a backward pass reads of it would fit in memory."""
-        needed = _residual_bytes(self.compilation.program)
+        is_shrunk = self.compilation.target.platform.adds_in_products
+        residual_bytes = partial(_residual_bytes, is_shrunk=is_shrunk)
+        needed = residual_bytes(self.compilation.program)
         for loop in self.timed.loops:
             peaks = loop.timeline.peak_activations if loop.timeline else (1,)
-            needed = max(needed, _residual_bytes(loop.op.body) / len(peaks) * max(peaks))
+            needed = max(needed, residual_bytes(loop.op.body) / len(peaks) * max(peaks))
         if self.spare is not None and needed < self.spare:
             yield _avoidable(
                 [timing for timing in self._timings if timing.recomputed and not timing.axes],
@@ -223,14 +227,21 @@ def _evened(loop: Loop, costs: Costs) -> Costs:
     return costs.mapped(even)
 
 
-def _residual_bytes(program: Program) -> float:
-    """The bytes that the rematerialized ops of `program` make for other ops, outside any `Loop`."""
+def _residual_bytes(program: Program, is_shrunk: bool) -> float:
+    """The bytes that the rematerialized ops of `program` make for other ops, outside any `Loop`.
+
+    If the residuals would be shrunk, cheap ops run again anyway, from the other ops' results.
+    """
     found = 0.0
     for op in program.ops:
         if isinstance(op, Loop) or declared_kernel(op.tag.scope):
             continue
         if not op.tag.rematerialized:
-            found += op.trips * sum(map(_residual_bytes, op.bodies))
+            found += op.trips * sum(_residual_bytes(body, is_shrunk) for body in op.bodies)
+            continue
+        if is_shrunk:
+            is_saved = not (op.has(Trait.RECOMPUTABLE) or isinstance(op, Barrier | Collective))
+            found += is_saved * sum(value.nbytes for value in op.outputs)
             continue
         for value in op.outputs:
             if not all(reader.tag.rematerialized for reader in program.consumers[value]):
