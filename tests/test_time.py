@@ -277,6 +277,7 @@ def tensor_parallel(head, **options):
     def loss_fn(params, x):
         for layer in params["layers"]:
             x = jnp.tanh(x @ layer["up"]) @ layer["down"]
+        x = jp.shard(x, P(None, None))  # Or the devices would share the head's rows.
         return jnp.tanh(x @ params["head"]).astype("float32").mean()
 
     params = {"layers": [{"up": array(N, 4 * N), "down": array(4 * N, N)}] * 8, "head": head}

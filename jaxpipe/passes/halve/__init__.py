@@ -67,7 +67,7 @@ class _Halver:
         if isinstance(op, Loop):
             return op.with_bodies(self.in_jobs(op.body))
         if isinstance(op, Scan):
-            key = self, type(op), op.consts, op.carries
+            key = self, op.name, op.consts, op.carries
             return op.with_bodies(op.body.once(key, partial(self._step, op)))
         return op
 
