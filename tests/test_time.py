@@ -209,8 +209,11 @@ def pipeline(microbatches=8, rows=N, layers=8, schedule="eager_1f1b", **options)
 
 def test_a_pipeline_takes_its_jobs_and_its_bubble():
     plan, job = pipeline(hardware=ONLY_PRODUCTS), 2 * 3 * 2 * N**3 / FLOPS
-    assert (plan.time["compute"], plan.time["idle"]) == (near(8 * job), near(3 * job))
-    assert plan.mfu == near(8 / 11) == plan.loops[0].efficiency
+    # Nothing needs the gradient of the batch. That spares rank 0 one of its six matmuls.
+    compute, idle = 8 * (job - job / 6 / 4), 3 * job + job / 6
+    assert (plan.time["compute"], plan.time["idle"]) == (near(compute), near(idle))
+    assert plan.loops[0].efficiency == near(compute / (compute + idle))
+    assert plan.mfu == near(8 * job / (compute + idle))
 
 
 def test_recomputation_takes_time_but_is_not_utilization():
@@ -409,7 +412,8 @@ def test_as_kernel_stays_one_in_scanned_and_sharded_chunks():
     options = {"mesh": {"pipe": 2, "model": 2}, "in_specs": (P(), P(None, None, "model"))}
     args = descend(loss_fn, 4), array(4, 128), array(8, N, 8, 128)
     plan = plan_of(*args, **options, hardware=ONLY_PRODUCTS, schedule="eager_1f1b")
-    assert plan.time["compute"] == near(4 * 2 * 7 * SCORES / 2 / FLOPS)
+    products = 4 * 7 - 2  # The first layer's keys and values need no gradient.
+    assert plan.time["compute"] == near(4 * products / 2 * SCORES / 2 / FLOPS)
     assert plan.memory.total < 2 * 8 * N * N * 2
 
 
@@ -479,7 +483,7 @@ def test_gathers_that_nobody_asked_for_are_flagged_on_any_hardware():
 
 
 def test_unequal_chunks_and_a_large_bubble_are_flagged():
-    assert not flags(pipeline(128, hardware="h100"))
+    assert not flags(pipeline(128, layers=16, hardware="h100"))
     [uneven] = pipeline(128, cut=[1, 2, 2, 3], hardware=ONLY_PRODUCTS).avoidable
     assert (uneven.what, uneven.share) == (
         "ranks wait for the slowest chunk",

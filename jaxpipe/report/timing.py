@@ -169,7 +169,8 @@ def _time_loop(loop: Loop, target: Target) -> TimedLoop:
 
     forward, backward, weight = map(by_chunk, KINDS)
     hand_off, overlaps = _hand_off_seconds(loop, target), any(x.late for x in loop.plan.departures)
-    costs = Costs(forward, backward, weight, backward, timer.tick_seconds, hand_off, overlaps)
+    between = timer.tick_seconds, hand_off, overlaps, timer.contention
+    costs = Costs(forward, backward, weight, backward, *between)
     return TimedLoop(loop, tasks, costs, simulate(loop.table, costs))
 
 

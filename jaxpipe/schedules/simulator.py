@@ -18,7 +18,7 @@ class Costs:
     `backward` is the input gradient and `weight` the weight gradient. `whole` is both in one job,
     by default their sum. `tick` is an overhead on every tick that holds a job. `hand_off` is
     the time that results take to reach another rank. If it `overlaps`, they travel beside the next
-    tick's jobs, unless one of those needs them.
+    tick's jobs, unless one of those needs them, and add the share `contention` of that time to them.
     """
 
     forward: tuple[float, ...]
@@ -28,6 +28,7 @@ class Costs:
     tick: float = 0.0
     hand_off: float = 0.0
     overlaps: bool = True
+    contention: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("forward", "backward", "weight", "whole"):
@@ -147,7 +148,8 @@ def _tick_times(table: Table, costs: Costs) -> Iterator[tuple[float, float, floa
         if urgency is Urgency.NONE:
             yield 0.0, running, 0.0
         elif urgency is Urgency.LATER and costs.overlaps:
-            yield 0.0, running, max(costs.hand_off - running, 0.0)
+            hidden = min(costs.hand_off, running)
+            yield 0.0, running, costs.hand_off - (1 - costs.contention) * hidden
         else:
             yield costs.hand_off, running, 0.0
 

@@ -34,6 +34,9 @@ _HOPPER = _GPU | {"float8_speed": 2.0, "host_bandwidth": 50e9, "overlap": 0.85}
 """And later ones: 8-bit floats, and PCIe 5. A collective slows the kernels beside it by 15%."""
 
 _SWITCHED = _HOPPER | {
+    # An H100's power holds large matmuls to about 700 TFLOP/s. Its kernels move about 2.8 TB/s.
+    "sustained_flops": 0.73,
+    "sustained_memory": 0.84,
     # As NCCL's own benchmarks reach with large messages: 360 GB/s by NVSwitch, 45 by InfiniBand.
     "sustained_links": 0.8,
     "sustained_network": 0.9,

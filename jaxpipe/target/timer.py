@@ -37,6 +37,9 @@ from jaxpipe.target.work import work_of
 _PASSES = {lax.Precision.HIGH: 3, lax.Precision.HIGHEST: 6}
 """The products that an accelerator needs for one float32 product at a raised precision."""
 
+_CONTENTION = 0.15
+"""Published measurements have matmuls 10 to 20% slower beside a collective."""
+
 _KERNELS_IN_A_TICK = 4
 """A tick's guards and its look-ups in the tables take about as long as this many kernels."""
 
@@ -74,6 +77,11 @@ class Timer:
     def tick_seconds(self) -> float:
         """What each tick of a pipeline takes beyond its jobs and hand-offs."""
         return _KERNELS_IN_A_TICK * self.hardware.kernel_latency
+
+    @property
+    def contention(self) -> float:
+        """The share of a hand-off by which the job beside it is slower: NCCL runs on its cores."""
+        return _CONTENTION if self.platform.uses_nccl and self.hardware.overlap else 0.0
 
     def memory_seconds(self, nbytes: float) -> float:
         return nbytes / (self.hardware.memory_bandwidth * self.hardware.sustained_memory)

@@ -23,6 +23,7 @@ def estimate_costs(unsplit: Loop, split: Loop, target: Target) -> Costs:
         tick=timer.tick_seconds,
         hand_off=timer.links.seconds("ppermute", (target.pipe_axis,), _most_sent(unsplit)),
         overlaps=target.platform.overlaps_hand_offs,
+        contention=timer.contention,
     )
 
 
