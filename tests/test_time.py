@@ -487,7 +487,7 @@ def test_unequal_chunks_and_a_large_bubble_are_flagged():
     [uneven] = pipeline(128, cut=[1, 2, 2, 3], hardware=ONLY_PRODUCTS).avoidable
     assert (uneven.what, uneven.share) == (
         "ranks wait for the slowest chunk",
-        near(1 / 3, rel=0.05),
+        near(1 - (8 - 1 / 3) / 12, rel=0.05),  # The first layer has two matmuls, and not three.
     )
     [bubble] = pipeline(4, hardware=ONLY_PRODUCTS).avoidable
     assert bubble.share == near(3 / 7) and "more micro-batches" in bubble.remedy
