@@ -144,7 +144,7 @@ class Timer:
         if isinstance(op, Scan):
             body, key = op.body, (self, op.consts, op.carries)
             kept = {*body.inputs[: op.consts + op.carries], *body.outputs[: op.carries]}
-            return body.once(key, lambda: self.timings(one_step(op), kept))
+            return body.once(key, lambda: self.timings(_without_last_joins(one_step(op)), kept))
         each = map(self.timings, op.bodies)
         return max(each, key=total) if isinstance(op, Cond) else [x for one in each for x in one]
 
@@ -174,6 +174,18 @@ class Timer:
         precision = precision[0] if isinstance(precision, tuple) else precision
         passes = 1 if self.platform.is_cpu else _PASSES.get(precision, 1)  # type: ignore[arg-type]
         return hardware.float32_speed / passes / (width / 4)
+
+
+def _without_last_joins(body: Program) -> Program:
+    """Halves that a layer returns are joined by what stores them, or else never."""
+    joins = [
+        op for op in body.ops if op.name == "join_halves" and not body.consumers[op.outputs[0]]
+    ]
+    if not joins:
+        return body
+    halves = {op.outputs[0]: op.inputs for op in joins}
+    outputs = tuple(half for value in body.outputs for half in halves.get(value, (value,)))
+    return Program(body.inputs, tuple(op for op in body.ops if op not in joins), outputs)
 
 
 def _sends(op: Op) -> bool:

@@ -29,7 +29,6 @@ from jaxpipe.passes.halve.order import with_durations
 from jaxpipe.passes.halve.regions import find_cuts
 from jaxpipe.passes.halve.rewrite import in_halves
 from jaxpipe.sharding.ops import Reshard
-from jaxpipe.target.buffers import one_step
 from jaxpipe.target.timer import Timer
 
 _LEAST_GAIN = 0.005
@@ -73,7 +72,8 @@ class _Halver:
 
     def _step(self, scan: Scan) -> Program:
         def seconds(body: Program) -> float:
-            return self.timer.seconds(one_step(scan.with_bodies(body)))
+            inputs = tuple(dict.fromkeys(scan.inputs))
+            return self.timer.seconds(Program(inputs, (scan.with_bodies(body),), scan.outputs))
 
         body = scan.body.with_ops(list(map(self._inside, scan.body.ops)))
         return self._fastest(body, seconds)
