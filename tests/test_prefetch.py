@@ -10,9 +10,11 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
+from jaxpipe.compiled.options import options_for
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.ops import Layer
 from jaxpipe.ir.rewrite import ancestors
+from jaxpipe.target.platform import Platform
 
 SGD = optax.sgd(0.1)
 PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
@@ -87,13 +89,23 @@ def test_each_collective_is_free_to_run_beside_one_layer_and_no_other(listed, mi
     def beside(kind):
         """For each large collective, the layers that it neither waits for nor holds up."""
         for op in ops:
-            if op.name == kind and max(op.inputs[0].size, op.outputs[0].size) >= 256 * 256:
+            if op.name == kind and max(x.size for x in (*op.inputs, *op.outputs)) >= 256 * 256:
                 free = (op not in before[x] and x not in before[op] for x in layers)
                 yield tuple(i for i, is_free in enumerate(free) if is_free)
 
     # The first layer's gathers and the last one's scatters have only the embedding beside them.
     assert set(beside("all_gather")) == {(), *((i,) for i in (0, 1, 2, 3, 4, 6, 7, 8, 9, 10))}
     assert set(beside("psum_scatter")) == {(), *((i,) for i in range(7, 12))}
+
+
+def test_xla_may_merge_a_layers_gathers():
+    def threshold(plan):
+        given = options_for(Platform.named("gpu"), {}, plan._passes["lower"])
+        return given.get("xla_gpu_all_gather_combine_threshold_bytes")
+
+    layer = sum(x.nbytes for x in jax.tree.leaves(transformer(1, width=256)["layers"]))
+    assert layer <= threshold(plan_of(6)) <= 2 * layer
+    assert threshold(plan_of(6, fsdp_axis=None)) is None
 
 
 def test_whole_weights_and_gradients_take_no_more_room_in_a_deeper_model():

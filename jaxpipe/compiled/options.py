@@ -10,6 +10,9 @@ from typing import Any
 import jax
 
 from jaxpipe.errors import JaxpipeError
+from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.program import Program
+from jaxpipe.sharding.ops import Grouped
 from jaxpipe.target import nccl
 from jaxpipe.target.platform import Platform
 
@@ -33,7 +36,22 @@ _FOR_OVERLAP: dict[str, Any] = {
 }
 
 
-def options_for(platform: Platform, given: Mapping[str, Any]) -> dict[str, Any]:
+def _for_groups(program: Program) -> dict[str, Any]:
+    """What lets XLA make one collective of each of the `Grouped` gathers of `program`."""
+    bodies = program, *(loop.body for loop in program.find(Loop))
+    groups = [op for body in bodies for op in body.find(Grouped) if op.name == "all_gather"]
+    if all(len(op.inputs) == 1 for op in groups):
+        return {}
+    largest = max(sum(value.nbytes for value in op.outputs) for op in groups)
+    return {
+        "xla_gpu_all_gather_combine_threshold_bytes": 1 << largest.bit_length(),
+        "xla_gpu_enable_all_gather_combine_by_dim": False,
+    }
+
+
+def options_for(
+    platform: Platform, given: Mapping[str, Any], program: Program | None = None
+) -> dict[str, Any]:
     """The step's own options, with the user's on top: first `XLA_FLAGS`, and then those `given`.
 
     Passes that the user disables are added to the step's. An empty string enables them all.
@@ -41,6 +59,7 @@ def options_for(platform: Platform, given: Mapping[str, Any]) -> dict[str, Any]:
     own: dict[str, Any] = {}
     if platform.uses_nccl:
         own = _FOR_GPUS | (_FOR_OVERLAP if nccl.ORDERS_LAUNCHES else {})
+        own |= _for_groups(program) if program else {}
     flags = dict(re.findall(r"--(\w+)=?(\S*)", os.environ.get("XLA_FLAGS", "")))
     options = {name: x for name, x in own.items() if name not in flags and _is_known(name, x)}
     options.update(given)

@@ -176,7 +176,7 @@ def _is_work(op: Op) -> bool:
 
 def _is_move(op: Op, kind: str) -> bool:
     """Whether `op` is a reshard of `kind` that can be merged: one of numbers, not keys or bools."""
-    is_kind = isinstance(op, Reshard) and op.name == kind and op.inputs[0].size > 0
+    is_kind = type(op) is Reshard and op.name == kind and op.inputs[0].size > 0
     return is_kind and jnp.issubdtype(op.inputs[0].dtype, jnp.number)
 
 
@@ -206,11 +206,4 @@ def _buckets(moves: Sequence[Op], limit: float) -> Iterator[list[Op]]:
 
 
 def _merge(moves: Sequence[Op]) -> Op:
-    if len(moves) == 1:
-        return moves[0]
-    return Reshard.of(
-        [move for op in moves for move in cast(Reshard, op).moves],
-        [op.inputs[0] for op in moves],
-        [op.outputs[0] for op in moves],
-        max(moves, key=_bytes).tag,
-    )
+    return moves[0] if len(moves) == 1 else Reshard.merged(cast(Sequence[Reshard], moves))

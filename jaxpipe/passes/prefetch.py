@@ -25,9 +25,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
-
-from jax.experimental.xla_metadata import set_xla_metadata
+from typing import NamedTuple, cast
 
 from jaxpipe.ir.analysis import signature
 from jaxpipe.ir.layout import Axes
@@ -49,7 +47,7 @@ from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.weights import is_weight
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.sharding.ops import Reshard
+from jaxpipe.sharding.ops import Grouped, Reshard
 from jaxpipe.target import nccl
 
 _WINDOWS = 16
@@ -189,7 +187,7 @@ def _gathers(ops: Sequence[Op], weights: Collection[Value]) -> set[Op]:
     for op in ops:
         if not parts.isdisjoint(op.inputs) and all(value in weights for value in op.outputs):
             if isinstance(op, Reshard) and op.name == "all_gather":
-                found.add(op)
+                found.update([op] if op.inputs[0].size else [])
             else:
                 parts.update(op.outputs)
     return found
@@ -201,7 +199,7 @@ def _scatters(ops: Sequence[Op], axes: Axes, work: Iterable[Op]) -> set[Op]:
     found = set()
     for op in ops:
         if isinstance(op, Reshard) and op.name == "psum_scatter" and op not in awaited:
-            found.update([op] if set(op.axes) & set(axes) else [])
+            found.update([op] if set(op.axes) & set(axes) and op.inputs[0].size else [])
     return found
 
 
@@ -316,18 +314,18 @@ class _Windows:
         return same if count >= len(self.found) - 2 else None
 
 
-class _OnOwnStream(Reshard):
-    """A collective that a layer's own, such as tensor parallelism's, don't have to queue behind."""
+def _grouped(moves: Sequence[Op], own_stream: bool) -> list[Op]:
+    """One op for the `moves` of each kind, axes and type, to go round the ring only once.
 
-    def run(self, *args: Any) -> Sequence[Any]:
-        # As a context manager, this would also mark the addition in a reduction, and crash XLA.
-        return [set_xla_metadata(x, _xla_stream_annotation="2") for x in super().run(*args)]
-
-
-def _on_own_stream(op: Op) -> Op:
-    """Only the last op of a move can be marked, which along several dimensions is no collective."""
-    changed = sum(a != b for a, b in zip(op.inputs[0].shape, op.outputs[0].shape, strict=True))
-    return op.specialized(_OnOwnStream) if changed == 1 and not op.inputs[0].is_key else op
+    Beside a layer's own collectives, gathers stay apart. XLA can't be told to merge only these.
+    """
+    groups: dict[Hashable, list[Reshard]] = defaultdict(list)
+    for op in cast(Sequence[Reshard], moves):
+        is_apart = own_stream and op.name == "all_gather"
+        kind = op.name, op.moves[0].axes, op.inputs[0].dtype, op.context
+        groups[op if is_apart else kind].append(op)
+    merged = (Reshard.merged(group) for group in groups.values())
+    return [op.specialized(Grouped, own_stream=own_stream) for op in merged]
 
 
 def _with_barriers(
@@ -343,10 +341,10 @@ def _with_barriers(
     # The last, empty window keeps XLA from merging the last two windows' reduce-scatters.
     nothing = _Window()
     padded = [nothing, nothing, *windows, nothing, nothing]
-    add(windows[0].gathers)
     made: set[Value] = set()
     layers = [op for window in windows for op in window.ops if _is_layer(op)]
     needs_stream = nccl.ORDERS_LAUNCHES and any(layer.body.find(Collective) for layer in layers)
+    add(_grouped(windows[0].gathers, needs_stream))
     for i in range(len(windows) + 1):
         earlier, previous, window, following = padded[i : i + 4]
         reader = next((op for op in window.ops if any(v not in weights for v in op.inputs)), None)
@@ -358,7 +356,7 @@ def _with_barriers(
             tag = replace((window.ops or previous.ops)[0].tag, scope="", rematerialized=False)
             add([Barrier.on(held, tag)])
             names.update(zip(held, ops[-1].outputs, strict=True))
-        add([*(map(_on_own_stream, starting) if needs_stream else starting), *window.ops])
+        add([*_grouped(starting, needs_stream), *window.ops])
         made.update(value for op in window.ops for value in op.outputs)
     add(last)
     return ops

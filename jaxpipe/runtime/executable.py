@@ -106,7 +106,8 @@ class Executable:
         def compile_form(without_scatters: bool) -> jax.stages.Compiled:
             lowered = self._lower(self._trace(True)) if without_scatters else self.lowered
             with naming_unknown(given), caching.only_if_safe([whole_mesh]) as uncached:
-                merged = options_for(target.platform, given) | (uncached or {})
+                merged = options_for(target.platform, given, self.compilation.program)
+                merged |= uncached or {}
                 assignment = tuple(devices) if devices else None
                 return lowered.compile(merged or None, device_assignment=assignment)
 
@@ -121,7 +122,7 @@ class Executable:
         """Refuses to go on unless all processes have this program, and compile it alike."""
         if isinstance(self.compilation.target.mesh, Mesh) and self._spans_hosts:
             done = self.compilation
-            merged = options_for(done.target.platform, self._given(options))
+            merged = options_for(done.target.platform, self._given(options), done.program)
             beside = done.input_groups, done.output_groups, sorted(merged.items())
             agreement.check_program(done.name, self.lowered, cast(Mesh, done.target.mesh), beside)
 

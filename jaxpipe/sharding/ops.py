@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxpipe.ir.evaluate import evaluate
 from jaxpipe.ir.layout import Axes, Sizes
@@ -84,6 +85,17 @@ class Reshard(Collective):
         name = "local_slice" if kind == "slice" else kind  # `lax.slice` has other parameters.
         return Reshard(tuple(inputs), tuple(outputs), tag, name=name, axes=axes, moves=tuple(moves))
 
+    @staticmethod
+    def merged(ops: Sequence["Reshard"]) -> "Reshard":
+        """One op for several of one kind and context. It has the tag of the largest."""
+        largest = max(ops, key=lambda op: max(op.inputs[0].nbytes, op.outputs[0].nbytes))
+        return replace(
+            largest,
+            inputs=tuple(value for op in ops for value in op.inputs),
+            outputs=tuple(value for op in ops for value in op.outputs),
+            moves=tuple(move for op in ops for move in op.moves),
+        )
+
     def devices(self, sizes: Sizes) -> int:
         return math.prod(x.size if isinstance(x, SubAxis) else sizes[x] for x in self.moves[0].axes)
 
@@ -103,6 +115,29 @@ class Reshard(Collective):
 
     def shown(self) -> Mapping[str, Any]:
         return {"axes": self.moves[0].axes}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Grouped(Reshard):
+    """Moves whose arrays aren't joined, which would copy them. XLA makes one NCCL group of them.
+
+    Attributes:
+      own_stream: Whether other collectives, such as tensor parallelism's, may overtake them.
+    """
+
+    own_stream: bool
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        results = []
+        for move, x in zip(self.moves, args, strict=True):
+            moved = apply(move, x, self.all_reduce)
+            # Only a move's last op can be marked: a context manager would also mark the addition
+            # in a reduction, and crash XLA. Along several dimensions that op is no collective.
+            changed = sum(a != b for a, b in zip(x.shape, moved.shape, strict=True))
+            if self.own_stream and changed == 1 and not self.inputs[0].is_key:
+                moved = set_xla_metadata(moved, _xla_stream_annotation="2")
+            results.append(moved)
+        return results
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
