@@ -10,13 +10,14 @@ In `step(params, opt_state, frozen, batch)`, which returns new `params` and `opt
 Nothing in a jaxpr says what is a weight, so these answers decide only speed and memory.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 
 from jaxpipe.ir.invariants import invariant
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.program import Program, Value
+from jaxpipe.ir.ops import Scan
+from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import descendants, inputs_behind
 
 
@@ -56,3 +57,13 @@ def forms_of_inputs(program: Program) -> set[Value]:
     found = forms_of_weights(program.with_ops(cheap), program.inputs)
     looked_up = [op.outputs[0] for op in cheap if op.name == "gather"]
     return found - descendants(cheap, looked_up)
+
+
+def runs_layers(op: Op, weights: Collection[Value]) -> bool:
+    """Whether `op` is a scan over several layers of `weights`, each of which could run twice."""
+    if not (isinstance(op, Scan) and op.carries and op.length > 1):
+        return False
+    effects = [inner for inner in op.walk() if inner.effect and not inner.bodies]
+    if not all(effect.name.startswith("debug_") for effect in effects):
+        return False
+    return any(value in weights and is_weight(value) for value in op.stacked_inputs)

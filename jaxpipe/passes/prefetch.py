@@ -182,7 +182,7 @@ def _as_if_instant(op: Op) -> Op:
 
 def _gathers(ops: Sequence[Op], weights: Collection[Value]) -> set[Op]:
     """The gathers of `weights`. If one is gathered in several steps, only the first of those."""
-    found = set()
+    found: set[Op] = set()
     parts = {value for value in free_values(ops) if value in weights and value.ndim}
     for op in ops:
         if not parts.isdisjoint(op.inputs) and all(value in weights for value in op.outputs):
@@ -196,7 +196,7 @@ def _gathers(ops: Sequence[Op], weights: Collection[Value]) -> set[Op]:
 def _scatters(ops: Sequence[Op], axes: Axes, work: Iterable[Op]) -> set[Op]:
     """The reduce-scatters over any of `axes` that none of the ops in `work` waits for."""
     awaited = set(ancestors(ops, (), also=set(work)))
-    found = set()
+    found: set[Op] = set()
     for op in ops:
         if isinstance(op, Reshard) and op.name == "psum_scatter" and op not in awaited:
             found.update([op] if set(op.axes) & set(axes) and op.inputs[0].size else [])

@@ -72,7 +72,7 @@ def _with_scans_rolled(program: Program, ranks: int) -> tuple[Program, set[Value
 
     def rolled(body: Program, weights: Collection[Value], gradients: Collection[Value]) -> Program:
         scans = _over_layers(body, weights, gradients)
-        new = {scan: scan.specialized(Rolled, name=Rolled.name) for scan in scans}
+        new: dict[Op, Op] = {scan: scan.specialized(Rolled, name=Rolled.name) for scan in scans}
         roots.extend(value for op in new.values() for value in stacks_of(op))
         return body.with_ops([new.get(op, op) for op in body.ops])
 
@@ -86,7 +86,7 @@ def _with_scans_rolled(program: Program, ranks: int) -> tuple[Program, set[Value
     elif ranks == 1 and any(direction(op.tag.scope) == "backward" for op in program.find(Scan)):
         program = rolled(program, forms_of_inputs(program), ())
     # Outside the loops only collectives go by layers. The optimizer keeps its stacks.
-    ops = [op for op in program.ops if isinstance(op, Reshard | Barrier | Loop)]
+    ops: list[Op] = [op for op in program.ops if isinstance(op, Reshard | Barrier | Loop)]
     ops += [op for loop in program.find(Loop) for op in loop.body.ops]
     return program, related_stacks(roots, ops)
 

@@ -16,11 +16,10 @@ from jaxpipe.ir import compat
 from jaxpipe.ir.layout import Axes, Sizes, entry_axes, ways
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.program import Role, Value
-from jaxpipe.ir.weights import forms_of_weights
+from jaxpipe.ir.weights import forms_of_weights, runs_layers
 from jaxpipe.passes import segment_shares
 from jaxpipe.passes.batch import batch_inputs, likeliest_batch, state_arguments
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.passes.differentiate.policies import runs_layers
 from jaxpipe.report import names
 from jaxpipe.schedules import Schedule
 from jaxpipe.searching.planner import Planner

@@ -32,11 +32,10 @@ from jaxpipe.ir.rewrite import (
     substitute,
 )
 from jaxpipe.ir.scopes import direction
-from jaxpipe.ir.weights import forms_of_inputs, forms_of_weights
+from jaxpipe.ir.weights import forms_of_inputs, forms_of_weights, runs_layers
 from jaxpipe.passes.differentiate.policies import (
     head_of,
     offloads,
-    runs_layers,
     verdict_on,
     with_head_in_backward_job,
 )

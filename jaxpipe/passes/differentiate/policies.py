@@ -7,7 +7,7 @@ forward ops at once, so nothing of it is computed again. Other ops, such as an e
 that are too unlike to be rolled, are computed again together when the backward job starts.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +17,10 @@ from jaxpipe.errors import JaxpipeError
 from jaxpipe.frontend.options import Remat
 from jaxpipe.ir.loop import Loop
 from jaxpipe.ir.memories import HOST_KIND
-from jaxpipe.ir.ops import Constant, Scan
-from jaxpipe.ir.program import Op, Role, Value
+from jaxpipe.ir.ops import Constant
+from jaxpipe.ir.program import Op, Role
 from jaxpipe.ir.rewrite import ancestors
-from jaxpipe.ir.weights import forms_of_weights, is_weight
+from jaxpipe.ir.weights import forms_of_weights, runs_layers
 
 
 def verdict_on(op: Op, remat: Remat) -> bool | ad_checkpoint.Offloadable:
@@ -43,16 +43,6 @@ def offloads(ops: Iterable[Op], remat: Remat) -> bool:
     """Whether `remat` offloads a result of any of `ops`, or of an op in one."""
     nested = (inner for op in ops for inner in op.walk()) if callable(remat) else ()
     return any(isinstance(verdict_on(op, remat), ad_checkpoint.Offloadable) for op in nested)
-
-
-def runs_layers(op: Op, weights: Collection[Value]) -> bool:
-    """Whether `op` is a scan over several layers of `weights`, each of which could run twice."""
-    if not (isinstance(op, Scan) and op.carries and op.length > 1):
-        return False
-    effects = [inner for inner in op.walk() if inner.effect and not inner.bodies]
-    if not all(effect.name.startswith("debug_") for effect in effects):
-        return False
-    return any(value in weights and is_weight(value) for value in op.stacked_inputs)
 
 
 def head_of(loop: Loop, remat: Remat) -> Sequence[Op]:

@@ -18,7 +18,7 @@ from jaxpipe.ir.jaxprs import trace
 from jaxpipe.ir.ops import Cond, Constant, CustomDerivative, Iteration
 from jaxpipe.ir.primitives import mark_p
 from jaxpipe.ir.program import Checkpoint, Op, Program, Value
-from jaxpipe.passes.differentiate.policies import runs_layers
+from jaxpipe.ir.weights import runs_layers
 from jaxpipe.target.platform import Platform
 
 
