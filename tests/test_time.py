@@ -490,7 +490,7 @@ def test_unequal_chunks_and_a_large_bubble_are_flagged():
         near(1 - (8 - 1 / 3) / 12, rel=0.05),  # The first layer has two matmuls, and not three.
     )
     [bubble] = pipeline(4, hardware=ONLY_PRODUCTS).avoidable
-    assert bubble.share == near(3 / 7) and "more micro-batches" in bubble.remedy
+    assert bubble.share == near(3 * 23 / 24 / (7 - 1 / 6)) and "more micro-batches" in bubble.remedy
 
 
 def test_recomputation_is_flagged_if_there_is_room():

@@ -90,6 +90,8 @@ class Fusion:
             return (platform.fuses_products or folds) and is_free and self._takes(root, op)
         if isinstance(op, Barrier) or not (op.has(Trait.FUSIBLE) or is_alias(op)):
             return False
+        if platform.adds_in_products and self._adds_to_product(op):
+            return False
         if not all(self._takes(root, op) for root in roots):
             return False
         if not platform.weighs_fusions and readers > 1 and op.has(Trait.TRANSCENDENTAL):
@@ -106,16 +108,24 @@ class Fusion:
         is_unary = sum(value.size == op.outputs[0].size for value in set(op.inputs)) <= 1
         return readers == 1 or is_unary or read <= written or not self._are_in_series(roots)
 
-    def _is_only_added(self, op: Op) -> bool:
-        """Whether the result of `op` goes to an accumulator, and only its shape changes first."""
-        while op.name != "accumulate":
-            readers = self.program.consumers[op.outputs[0]]
-            if len(readers) != 1 or op.outputs[0].dtype == "float16":
-                return False
+    def _is_only_added(self, product: Op) -> bool:
+        """Whether the result of `product` is added to an array, and only its shape changes first."""
+        value = product.outputs[0]
+        while len(readers := self.program.consumers[value]) == 1:
             [op] = readers
-            if not (op.name == "accumulate" or op.has(Trait.VIEW) or is_alias(op)):
-                return False
-        return True
+            if not (op.has(Trait.VIEW) or is_alias(op)):
+                is_summed = op.name == "accumulate" and value.dtype != "float16"
+                return is_summed or self._adds_to_product(op)
+            value = op.outputs[0]
+        return False
+
+    def _adds_to_product(self, op: Op) -> bool:
+        """Whether `op` is an addition that cuBLAS does, in the matmul that makes an operand."""
+        for value in op.inputs if op.name in ("add", "add_any") else ():
+            maker = self.program.producers.get(value)
+            if maker and maker.name == "dot_general" and len(self.program.consumers[value]) == 1:
+                return True
+        return False
 
     def _are_in_series(self, roots: frozenset[Op]) -> bool:
         """Whether one of the kernels `roots` needs the result of another.
