@@ -18,7 +18,7 @@ class Costs:
     `backward` is the input gradient and `weight` the weight gradient. `whole` is both in one job,
     by default their sum. `tick` is an overhead on every tick that holds a job. `hand_off` is
     the time that results take to reach another rank. If it `overlaps`, they travel beside the next
-    tick's jobs, unless one of those needs them, and add the share `contention` of that time to them.
+    tick's jobs, unless one of those needs them, and slow them by the share `contention` of that.
     """
 
     forward: tuple[float, ...]

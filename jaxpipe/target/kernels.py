@@ -109,7 +109,7 @@ class Fusion:
         return readers == 1 or is_unary or read <= written or not self._are_in_series(roots)
 
     def _is_only_added(self, product: Op) -> bool:
-        """Whether the result of `product` is added to an array, and only its shape changes first."""
+        """Whether `product` is added to an array, and only its shape changes first."""
         value = product.outputs[0]
         while len(readers := self.program.consumers[value]) == 1:
             [op] = readers

@@ -106,7 +106,10 @@ class Timer:
         found = list(map(self._timings, kernels, cached))
         sending = {i for i, kernel in enumerate(kernels) if _sends(kernel.root) and found[i]}
         if sending and (overlap := self.hardware.overlap):
-            for i, wait in _waits(kernels, list(map(total, found)), sending).items():
+            # XLA leaves a job's stores to its end, so they hide little.
+            each = zip(kernels, found, strict=True)
+            seconds = [0.0 if kernel.root.name == "store" else total(x) for kernel, x in each]
+            for i, wait in _waits(kernels, seconds, sending).items():
                 [whole] = found[i]
                 hidden = overlap * (whole.seconds - wait)
                 found[i] = [whole._replace(seconds=whole.seconds - hidden)]
