@@ -37,6 +37,7 @@ _SWITCHED = _HOPPER | {
     # An H100's power holds large matmuls to about 700 TFLOP/s. Its kernels move about 2.8 TB/s.
     "sustained_flops": 0.73,
     "sustained_memory": 0.84,
+    "kernel_latency": 2e-6,
     # As NCCL's own benchmarks reach with large messages: 360 GB/s by NVSwitch, 45 by InfiniBand.
     "sustained_links": 0.8,
     "sustained_network": 0.9,

@@ -43,6 +43,9 @@ _CONTENTION = 0.15
 _KERNELS_IN_A_TICK = 4
 """A tick's guards and its look-ups in the tables take about as long as this many kernels."""
 
+_KERNELS_IN_A_READ = 8
+"""Likewise a GPU's wait for its host, which reads a guard's condition."""
+
 
 class Timing(NamedTuple):
     """The time of a kernel, or the wait for a collective, over all of its runs in a program.
@@ -76,7 +79,8 @@ class Timer:
     @property
     def tick_seconds(self) -> float:
         """What each tick of a pipeline takes beyond its jobs and hand-offs."""
-        return _KERNELS_IN_A_TICK * self.hardware.kernel_latency
+        kernels = _KERNELS_IN_A_TICK + _KERNELS_IN_A_READ * self.platform.guards_with_while
+        return kernels * self.hardware.kernel_latency
 
     @property
     def contention(self) -> float:
