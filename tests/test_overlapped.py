@@ -22,6 +22,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxpipe as jp
 from benchmarks.limits import loop_of
+from jaxpipe.backend import stretches
 from jaxpipe.passes import combine
 
 
@@ -37,8 +38,8 @@ def descend(stack, x):
 
 def transfers(step, *args):
     """For each stretch of the loop, the kinds of collective beside it."""
-    stretches = loop_of(step, *args).surroundings.stretches
-    return [{op.name for op in stretch.transfers} for stretch in stretches]
+    around = loop_of(step, *args).surroundings
+    return [{op.name for op in stretch.transfers} for stretch in around.stretches]
 
 
 @pytest.mark.quick_cases(2)
@@ -141,3 +142,15 @@ def test_a_gradient_leaves_its_matmul_in_the_accumulators_type(dtype, summed_in,
     results = [eqn.outvars[0].aval for eqn, _ in matmuls]
     assert [x.dtype for x in results if x.shape == (12, 12)] == [np.dtype(summed_in)] * 4
     assert all(around.count("scan") == 1 for _, around in matmuls)  # The tick loop alone.
+
+
+def test_a_limit_on_the_code_keeps_the_first_and_the_last_stretch(monkeypatch):
+    def lengths():
+        loop = loop_of(*planned(8192, schedule="interleaved", chunks=3))
+        return [len(stretch.iterations) for stretch in loop.surroundings.stretches]
+
+    unlimited, found = lengths(), []
+    for limit in 90, 10:
+        monkeypatch.setattr(stretches, "_MOST_OPS", limit)
+        found.append(lengths())
+    assert found == [[unlimited[0], sum(unlimited[1:-1]), unlimited[-1]], [sum(unlimited)]]

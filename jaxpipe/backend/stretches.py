@@ -13,6 +13,7 @@ behind a whole one. A stretch has only its own jobs' code, so the code grows thr
 """
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -27,6 +28,9 @@ from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.sharding.ops import Reshard
 from jaxpipe.target.timer import Timer
+
+_MOST_OPS = 25_000
+"""The stretches together get no more ops than this. XLA takes about 3 ms of one core for each."""
 
 
 class Stretch(NamedTuple):
@@ -61,6 +65,7 @@ def plan_stretches(program: Program, loop: Loop, plan: TickPlan, timer: Timer) -
     filled = min(complete.values(), default=count)
     filling = _spaced([0, *sorted(x for x in needed.values() if x <= filled)], gap)
     draining = _spaced([count, *sorted(complete.values(), reverse=True)], gap)[::-1]
+    filling, draining = _within_limit(filling, draining, plan)
 
     transfers: dict[range, list[Reshard]] = defaultdict(list)
     before = _latest(program, program.ops[:position], loop, needed, filling, timer, transfers)
@@ -68,6 +73,25 @@ def plan_stretches(program: Program, loop: Loop, plan: TickPlan, timer: Timer) -
     edges = sorted({0, count}.union(*((each.start, each.stop) for each in transfers)))
     spans = map(range, edges, edges[1:])
     return Surroundings([Stretch(each, transfers.get(each, ())) for each in spans], before, after)
+
+
+def _within_limit(
+    filling: list[int], draining: list[int], plan: TickPlan
+) -> tuple[list[int], list[int]]:
+    """The edges of the first stretches and of the last, as many as the code has room for."""
+    sizes = {routine: sum(1 for _ in routine.program.walk()) for routine in plan.routines}
+    runs = {routine: plan.runs(routine).reshape(plan.iterations, -1) for routine in plan.routines}
+
+    def size(edges: Sequence[int]) -> int:
+        total = 0
+        for start, stop in itertools.pairwise(edges):
+            total += sum(n * runs[x][start:stop].any(0).sum() for x, n in sizes.items())
+        return total
+
+    for kept in range(max(len(filling), len(draining)), 1, -1):
+        if size([*filling[:kept], *draining[-kept:]]) <= _MOST_OPS:
+            return filling[:kept], draining[-kept:]
+    return filling[:1], draining[-1:]
 
 
 def first_reads(loop: Loop, plan: TickPlan) -> dict[Value, int]:
