@@ -95,6 +95,21 @@ def test_a_spanning_head_and_an_optimizer_around_the_stretches(emit_for):
     assert set().union(*transfers(step, *args)) >= {"all_gather", "psum_scatter"}
 
 
+@pytest.mark.slow
+def test_two_loops_in_a_step_each_have_their_transfers(emit_for):
+    def twice(stack, x):
+        for _ in range(2):
+            stack -= jp.value_and_grad(scanned_loss, microbatches=4)(stack, x)[1]
+        return stack
+
+    emit_for("gpu")
+    args, specs = (normal(0, 4, 16, 16, scale=0.3), normal(1, 16, 16)), (None, P("data"))
+    options = {"schedule": "interleaved", "fsdp_axis": "data", "fsdp_gather": "step"}
+    step, _ = check(twice, jp.make_mesh(pipe=2, data=2), *args, in_specs=specs, **options)
+    in_loops = [name for name, *_ in collectives(step, *args, in_loop=True)]
+    assert (in_loops.count("all_gather"), in_loops.count("reduce_scatter")) == (1, 2)
+
+
 def planned(width, **options):
     """A step of 12 layers on 64 H100s with a slow network, and its arguments."""
     args = (jax.ShapeDtypeStruct(x, "float32") for x in ((12, width, width), (64 * 4096, width)))

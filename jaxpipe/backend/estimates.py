@@ -12,6 +12,7 @@ from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.loop import Loop, Pipeline, Task
 from jaxpipe.ir.memories import HostCopy, host_bytes
 from jaxpipe.ir.program import Op, Program, Value
+from jaxpipe.ir.reductions import Reduction
 from jaxpipe.target.buffers import with_buffers
 from jaxpipe.target.memory import MemoryModel
 from jaxpipe.target.target import Target
@@ -33,6 +34,12 @@ def job_program(loop: TickLoop, routine: Routine) -> Program:
             # An accelerator copies a slice of a flattened buffer to add to it.
             place = plan.accumulators.get(sink.position)
             if place and place.buffer.is_flattened_sums and not plan.platform.is_cpu:
+                flattened.add(value)
+            # Nor can a matmul give its result a micro-batch's weight, as it adds it.
+            if (
+                plan.platform.adds_in_products
+                and loop.reductions[sink.position] is not Reduction.SUM
+            ):
                 flattened.add(value)
         else:
             stored.append(value)

@@ -23,7 +23,7 @@ import numpy as np
 from jaxpipe.backend.pieces import pays_in_pieces
 from jaxpipe.backend.routines import Added, Operand, Routine
 from jaxpipe.backend.tick_plan import TickPlan
-from jaxpipe.ir.loop import Loop
+from jaxpipe.ir.loop import Loop, Pipeline
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.sharding.ops import Reshard
@@ -68,8 +68,12 @@ def plan_stretches(program: Program, loop: Loop, plan: TickPlan, timer: Timer) -
     filling, draining = _within_limit(filling, draining, plan)
 
     transfers: dict[range, list[Reshard]] = defaultdict(list)
-    before = _latest(program, program.ops[:position], loop, needed, filling, timer, transfers)
-    after = _earliest(program.ops[position + 1 :], complete, draining, timer, transfers)
+    # What lies between two loops may move only into the first.
+    earlier, later = program.ops[:position], program.ops[position + 1 :]
+    earlier = () if any(isinstance(op, Pipeline) for op in earlier) else earlier
+    later = tuple(itertools.takewhile(lambda op: not isinstance(op, Pipeline), later))
+    before = _latest(program, earlier, loop, needed, filling, timer, transfers)
+    after = _earliest(later, complete, draining, timer, transfers)
     edges = sorted({0, count}.union(*((each.start, each.stop) for each in transfers)))
     spans = map(range, edges, edges[1:])
     return Surroundings([Stretch(each, transfers.get(each, ())) for each in spans], before, after)
