@@ -185,7 +185,7 @@ def _hardware(case: Case) -> Any:
         return case.hardware
     hardware = jp.Hardware.named(case.hardware)
     if case.no_latency:
-        latencies = {"kernel_latency": 0, "link_latency": 0, "network_latency": 0}
+        latencies = {name: 0 for name in vars(hardware) if name.endswith("latency")}
         hardware = replace(hardware, flops=4e12, tile=1, wave=1, **latencies)
     if not case.slow_network:
         return hardware

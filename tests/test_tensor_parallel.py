@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxpipe as jp
 
 # To a slow chip without latencies, a small model is what a large one is to a real chip.
-LATENCIES = {"kernel_latency": 0, "link_latency": 0, "network_latency": 0}
+LATENCIES = {name: 0 for name in vars(jp.Hardware.named("h100")) if name.endswith("latency")}
 QUICK = replace(jp.Hardware.named("h100"), flops=4e12, tile=1, wave=1, **LATENCIES)
 
 
