@@ -16,6 +16,7 @@ from collections.abc import Hashable, Iterator, Sequence, Set
 from dataclasses import replace
 
 from jaxpipe.ir.layout import Axes, Layout, ways
+from jaxpipe.ir.ops import Constraint
 from jaxpipe.ir.program import Value
 from jaxpipe.partitioner.forecast import Forecast, Site
 from jaxpipe.partitioner.inferred import Inferred, Requests
@@ -102,12 +103,14 @@ class _Graph:
 
     Attributes:
       fixed: The values that keep their layouts.
+      pinned: Those that the user has pinned. Their readers don't take a slice in their place.
       sums: The values from which a region can start.
     """
 
     def __init__(self, forecast: Forecast, allowed: Set[str], fixed: Set[Value]) -> None:
         self.forecast = forecast
         self.fixed = {*fixed, *forecast.inferred.weights, *forecast.program.outputs}
+        self.pinned = {x.results[0] for x in forecast.sites if isinstance(x.op, Constraint)}
         self.order = {site: i for i, site in enumerate(forecast.sites)}
         self.readers: dict[Value, list[Site]] = defaultdict(list)
         self.makers: dict[Value, list[Site]] = defaultdict(list)
@@ -170,6 +173,8 @@ class _Region:
         arrays = _labelled(site)
         factor = next((factors[dim] for array, factors in arrays if array is value), None)
         if factor is None or not self._graph.fixed.isdisjoint(site.results):
+            return None
+        if any(array in self._graph.pinned and factor in factors for array, factors in arrays):
             return None
         kept = without(site.solution.split.get(factor, ()), self._axes)
         if dict(site.lengths)[factor] % ways((*kept, *self._axes), self._sizes):
