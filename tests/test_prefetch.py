@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-import optax
 import pytest
 from helpers import block, check_training, lm_loss, stacked, tokens, transformer
 from jax.sharding import AbstractMesh
@@ -16,7 +15,6 @@ from jaxpipe.ir.ops import Layer
 from jaxpipe.ir.rewrite import ancestors
 from jaxpipe.target.platform import Platform
 
-SGD = optax.sgd(0.1)
 PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 FSDP = {"in_specs": (None, None, P("data")), "fsdp_axis": "data", "fsdp_gather": "job"}
 
@@ -24,8 +22,7 @@ FSDP = {"in_specs": (None, None, P("data")), "fsdp_axis": "data", "fsdp_gather":
 def train(grad):
     def step(params, state, batch):
         loss, grads = grad(params, batch)
-        updates, state = SGD.update(grads, state)
-        return optax.apply_updates(params, updates), state, loss
+        return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads), state, loss
 
     return step
 
@@ -51,7 +48,7 @@ CASES = {
 def test_results_are_those_of_one_device(name, emit_for):
     emit_for("gpu")
     ranks, fn, params, options = CASES[name]
-    mesh, state = jp.make_mesh(pipe=ranks, data=2), (params, SGD.init(params))
+    mesh, state = jp.make_mesh(pipe=ranks, data=2), (params, ())
     check_training(fn, mesh, state, tokens(8), steps=2, **FSDP | options)
 
 
@@ -59,7 +56,7 @@ def test_prefetches_have_their_own_stream_beside_tensor_parallelism(emit_for):
     emit_for("gpu")
     specs = jp.rules({"up$": P(None, None, "model"), "down$": P(None, "model")}), None, P("data")
     params, mesh = stacked(transformer(3)), jp.make_mesh(data=2, model=2)
-    state, options = (params, SGD.init(params)), FSDP | {"in_specs": specs}
+    state, options = (params, ()), FSDP | {"in_specs": specs}
     step, _ = check_training(PLAIN, mesh, state, tokens(8), steps=1, **options)
     lines = step.lower(*state, tokens(8)).as_text().splitlines()
     marked = [line for line in lines if "_xla_stream_annotation" in line]
@@ -74,7 +71,7 @@ def plan_of(layers, listed=False, rows=8, length=4, **options):
     params = jax.eval_shape(weights)
     options = FSDP | {"hardware": "h100", "remat": True, "donate_argnums": 0} | options
     step = jp.parallelize(AbstractMesh((8,), ("data",)), **options)(PLAIN)
-    return step.plan(params, SGD.init(params), tokens(rows, length))
+    return step.plan(params, (), tokens(rows, length))
 
 
 @pytest.mark.parametrize("microbatches", [None, 1])

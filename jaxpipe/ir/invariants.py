@@ -6,12 +6,12 @@ In these functions, `shared` are the loop's shared inputs, and `active` the valu
 gradient flows.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from jaxpipe.ir.dtypes import combines_by_max
 from jaxpipe.ir.loop import Result
 from jaxpipe.ir.memories import is_fetch
-from jaxpipe.ir.ops import Barrier, Constant, Constraint, CustomDerivative, SplitStack
+from jaxpipe.ir.ops import Barrier, Constant, Constraint, CustomDerivative, JustInTime, SplitStack
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import Builder, rewrite
 from jaxpipe.ir.traits import Trait
@@ -100,18 +100,25 @@ def worth_moving(ops: Sequence[Op], shared: Sequence[Value], active: Collection[
     return chosen
 
 
-def without_barriers_on_weights(body: Program, shared: Sequence[Value]) -> Program:
+def without_barriers_on_weights(
+    body: Program,
+    shared: Iterable[Value],
+    follow: Callable[[Sequence[Op], Iterable[Value]], set[Value]] = invariant,
+) -> Program:
     """`body`, with only the values that differ between micro-batches behind its barriers.
 
     A checkpoint's barrier would make its weights seem to change with the micro-batch. The barrier
-    on the activations is enough to keep a recomputation apart from the forward pass.
+    on the activations is enough to keep a recomputation apart from the forward pass. `follow` says
+    what else is made of the weights alone.
     """
     same = set(shared)
 
     def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Barrier):
-            same.update(invariant([op], same.intersection(op.inputs)))
+            same.update(follow([op], same.intersection(op.inputs)))
             return None
+        if isinstance(op, JustInTime):  # It holds its other operand only for the weight's sake.
+            return op.inputs if op.inputs[0] in same else None
         varying = [value for value in dict.fromkeys(op.inputs) if value not in same]
         behind = dict(zip(varying, builder.add(Barrier.on(varying, op.tag)), strict=True))
         return [behind.get(value, value) for value in op.inputs]

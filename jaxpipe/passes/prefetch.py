@@ -28,10 +28,11 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from jaxpipe.ir.analysis import signature
+from jaxpipe.ir.invariants import without_barriers_on_weights
 from jaxpipe.ir.layout import Axes
 from jaxpipe.ir.loop import Loop, Pipeline, Result, Task
 from jaxpipe.ir.memories import is_fetch
-from jaxpipe.ir.ops import Alias, Barrier, Collective, JustInTime, Layer
+from jaxpipe.ir.ops import Alias, Barrier, Collective, Layer
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.rewrite import (
     Builder,
@@ -39,7 +40,6 @@ from jaxpipe.ir.rewrite import (
     descendants,
     free_values,
     prune,
-    rewrite,
     rewrite_each,
     substitute,
 )
@@ -81,7 +81,7 @@ def _in_loop(axes: Axes, loop: Loop) -> Loop:
 def _opened(program: Program, given: Iterable[Value], axes: Axes) -> tuple[Program, set[Value]]:
     """`program` with FSDP's collectives outside its layers, and what it makes of weights alone."""
     given = [value for value in given if is_weight(value) or not value.ndim]
-    program = _without_barriers_on_weights(program, given)
+    program = without_barriers_on_weights(program, given, _forms_of)
     weights = _forms_of(program.ops, given)
 
     def rule(builder: Builder, layer: Layer) -> Sequence[Value] | None:
@@ -122,23 +122,6 @@ def _is_cheap(op: Op) -> bool:
     return not (op.effect or op.bodies or op.is_expensive or is_fetch(op) or isinstance(op, Result))
 
 
-def _without_barriers_on_weights(program: Program, given: Iterable[Value]) -> Program:
-    """The windows' barriers replace the partitioner's, and a checkpoint's on its weights."""
-    weights = set(given)
-
-    def rule(builder: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, Barrier) or weights.isdisjoint(op.inputs):
-            weights.update(_forms_of([op], weights.intersection(op.inputs)))
-            return None
-        if isinstance(op, JustInTime) and op.inputs[0] in weights:
-            return op.inputs
-        others = [value for value in dict.fromkeys(op.inputs) if value not in weights]
-        behind = dict(zip(others, builder.add(Barrier.on(others, op.tag)), strict=True))
-        return [behind.get(value, value) for value in op.inputs]
-
-    return rewrite(program, rule)
-
-
 class _Parts(NamedTuple):
     """A layer's body: its gathers, the rest, which takes the values `read`, and its scatters."""
 
@@ -151,7 +134,7 @@ class _Parts(NamedTuple):
 
 def _parts(body: Program, given: Sequence[Value], axes: Axes) -> _Parts | None:
     """The parts of a `body` whose `given` inputs are weights, unless it has no such collectives."""
-    plain = _without_barriers_on_weights(body, given)
+    plain = without_barriers_on_weights(body, given, _forms_of)
     before = ancestors(plain.ops, (), also=_gathers(plain.ops, _forms_of(plain.ops, given)))
     scatters = _scatters(plain.ops, axes, (op for op in plain.ops if not _is_cheap(op)))
     reduced = descendants(plain.ops, (op.outputs[0] for op in scatters))
