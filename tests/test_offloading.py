@@ -206,9 +206,10 @@ def test_a_checkpoint_offloads_inside_a_cond_or_a_shard_map(around):
         ("cpu", "eager_1f1b", DOTS, "plain remat"),
         ("gpu", "interleaved", NAMED, "scanned"),
         ("gpu", "gpipe", NAMED, "scanned plain remat"),
+        ("gpu", "zb_eager", DOTS, "scanned remat"),
         ("tpu", "zb_v", DOTS, "remat"),
     ],
-    ids=["cpu", "gpu", "gpu-guarded", "tpu"],
+    ids=["cpu", "gpu", "gpu-guarded", "gpu-split", "tpu"],
 )
 def test_an_offloading_pipeline_gives_the_same(platform, schedule, policy, forms, emit_for):
     emit_for(platform)

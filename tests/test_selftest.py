@@ -17,6 +17,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import jaxpipe as jp
+from benchmarks.limits import loop_of
 from jaxpipe.selftest import __main__ as selftest
 from jaxpipe.selftest import local, trial
 from jaxpipe.selftest.cases import CASES
@@ -82,6 +83,23 @@ def test_a_case_has_its_form_on_hundreds_of_devices(name):
     tried = trial.Trial(BY_NAME[name], mesh)
     plan = tried.train_step(mesh).plan(*jax.eval_shape(tried.make_state), tried.model.batch(0))
     assert FORMS[name](plan)
+
+
+@pytest.mark.parametrize("devices", [4, 16])
+def test_the_cases_of_overlap_have_their_forms_on_gpus(devices):
+    def planned(name):
+        sizes = BY_NAME[name].sizes(devices)
+        mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+        tried = trial.Trial(BY_NAME[name], mesh)
+        return tried.train_step(mesh), *jax.eval_shape(tried.make_state), tried.model.batch(0)
+
+    stretches = loop_of(*planned("FSDP beside the jobs")).surroundings.stretches
+    assert {op.name for each in stretches for op in each.transfers} >= {
+        "all_gather",
+        "psum_scatter",
+    }
+    step, *args = planned("tensor split in halves")
+    assert "join_halves" in step.plan(*args).program(after="halve")
 
 
 def test_a_wrong_gradient_fails_and_the_next_case_still_runs(monkeypatch, capsys):

@@ -60,8 +60,8 @@ def plan_stretches(program: Program, loop: Loop, plan: TickPlan, timer: Timer) -
     if not plan.platform.overlaps_transfers:
         return Surroundings([Stretch(range(count))])
     needed, complete = first_reads(loop, plan), completions(loop, plan)
-    # A stretch is long enough for a micro-batch to pass all ranks, as it does in each chunk's turn.
-    gap = max(plan.table.ranks - 1, 2)
+    # A chunk's turn has an iteration for each rank, or half as many where W jobs fill the drain.
+    gap = max(plan.table.ranks // 2, 2)
     filled = min(complete.values(), default=count)
     filling = _spaced([0, *sorted(x for x in needed.values() if x <= filled)], gap)
     draining = _spaced([count, *sorted(complete.values(), reverse=True)], gap)[::-1]

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import jax
 
+from jaxpipe.target.hardware import Hardware
+
 LONGEST_AXIS = 8
 """The most devices on any axis but "data". It keeps the model small on a large cluster."""
 
@@ -64,7 +66,14 @@ _PIPE_FIRST = "pipe", "model", "data", "pipe"
 _SEQ_FIRST = "seq", "pipe", "seq"
 
 _LISTED, _ATTENTION = {"scanned": False}, {"mixer": "attention"}
+_INTERLEAVED = {"schedule": "interleaved", "span": True}
 _OFFLOAD = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+
+_NO_LATENCY = dict.fromkeys(("kernel_latency", "link_latency", "network_latency", "hop_latency"), 0)
+_SLOW_LINKS = Hardware.named(
+    "h100", flops=1e12, tile=1, wave=1, link_bandwidth=5e10, network_bandwidth=5e10, **_NO_LATENCY
+)
+"""Planned for this, a tiny model gets the forms that pay only for a large one on real GPUs."""
 
 
 def _schedule(name: str, remark: str, plain: bool) -> Case:
@@ -80,6 +89,7 @@ CASES = (
     _schedule("gpipe", "whole backward", plain=True),
     _schedule("interleaved", "whole backward", plain=False),
     _schedule("zb_h1", "split backward", plain=True),
+    _schedule("zb_eager", "split backward", plain=True),
     _schedule("zb_v", "split backward", plain=False),
     Case("spanning embedding and head", needs=_PIPE, options={"span": True}),
     Case("remat", options={"remat": True}),
@@ -92,7 +102,15 @@ CASES = (
         _DATA,
         options={"fsdp_axis": "data", "fsdp_gather": "job"},
     ),
+    Case(
+        "FSDP beside the jobs",
+        _DATA_FIRST,
+        ("pipe", "data"),
+        {"width": 1024},
+        {"fsdp_axis": "data", "fsdp_gather": "step", "hardware": _SLOW_LINKS} | _INTERLEAVED,
+    ),
     Case("tensor split", _MODEL_FIRST, ("model",), _ATTENTION),
+    Case("tensor split in halves", _MODEL_FIRST, ("model",), _ATTENTION, {"hardware": _SLOW_LINKS}),
     Case("sequence split", _SEQ_FIRST, ("seq",), _ATTENTION),
     Case(
         "halos under a guard",

@@ -29,6 +29,7 @@ class Model:
       ranks: The size of the mesh's pipe axis. Each rank gets two layers.
       shards: Into how many parts the mesh splits a micro-batch's rows.
       parts: Into how many parts it splits the heads, the sequence or the experts.
+      width: That of the residual stream.
       scanned: Whether the layers are stacked under a `scan`, or listed.
       mixer: How a layer's tokens read the earlier ones.
       experts: Whether a layer has several MLPs, and how a token gets its own: by sorting the tokens
@@ -38,6 +39,7 @@ class Model:
     ranks: int
     shards: int
     parts: int
+    width: int = 32
     scanned: bool = True
     mixer: Mixer = "none"
     experts: Literal["none", "ragged", "dense"] = "none"
@@ -54,7 +56,7 @@ class Model:
         def weight(*shape: int, inputs: int) -> np.ndarray:
             return random.standard_normal(shape, np.float32) / np.float32(inputs**0.5)
 
-        width, heads, features = 32, 2 * self.parts, 64
+        width, heads, features = self.width, 2 * self.parts, 64
         pieces = self.shards * self.parts
         hidden = pieces * math.ceil(64 / pieces)
         experts = () if self.experts == "none" else (2 * self.parts,)
