@@ -71,7 +71,7 @@ _OFFLOAD = jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pin
 
 _NO_LATENCY = dict.fromkeys(("kernel_latency", "link_latency", "network_latency", "hop_latency"), 0)
 _SLOW_LINKS = Hardware.named(
-    "h100", flops=1e12, tile=1, wave=1, link_bandwidth=5e10, network_bandwidth=5e10, **_NO_LATENCY
+    "h100", flops=1e12, tile=1, wave=1, link_bandwidth=2e9, network_bandwidth=2e9, **_NO_LATENCY
 )
 """Planned for this, a tiny model gets the forms that pay only for a large one on real GPUs."""
 

@@ -110,7 +110,7 @@ def test_the_manuals_pages_run_in_two_processes(folder):
 
 
 def test_the_selftest_starts_two_processes_and_passes_with_the_gpus_form():
-    only = "--only=halos|checkpoint|beside the jobs|each job|in halves"
+    only = "--only=halos|checkpoint|zb_eager|beside the jobs|each job|in halves"
     command = [sys.executable, HERE / "as_on_gpus.py", "jaxpipe.selftest", "--local=2", only]
     environment = os.environ | cpu_variables(devices=2)
     done = subprocess.run(
@@ -118,7 +118,7 @@ def test_the_selftest_starts_two_processes_and_passes_with_the_gpus_form():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"Processes: +(\d+)", done.stdout) == ["2"]
-    assert "\n5 passed, in" in done.stdout and done.stdout.count("guards_as_on_gpus") == 2
+    assert "\n6 passed, in" in done.stdout and done.stdout.count("guards_as_on_gpus") == 2
 
 
 def test_the_selftest_fails_everywhere_on_a_number_that_only_one_process_finds_wrong(folder):
