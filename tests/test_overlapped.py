@@ -23,6 +23,9 @@ from jax.sharding import PartitionSpec as P
 import jaxpipe as jp
 from benchmarks.limits import loop_of
 from jaxpipe.backend import stretches
+from jaxpipe.backend.checks import check_guards
+from jaxpipe.ir.jaxprs import from_jaxpr
+from jaxpipe.ir.verify import BrokenProgram
 from jaxpipe.passes import combine
 
 
@@ -108,6 +111,19 @@ def test_two_loops_in_a_step_each_have_their_transfers(emit_for):
     step, _ = check(twice, jp.make_mesh(pipe=2, data=2), *args, in_specs=specs, **options)
     in_loops = [name for name, *_ in collectives(step, *args, in_loop=True)]
     assert (in_loops.count("all_gather"), in_loops.count("reduce_scatter")) == (1, 2)
+
+
+def test_a_weight_that_was_gathered_in_pieces_may_decide_a_collective_over_the_ranks():
+    """The check for hangs must see that a barrier leaves it the same on all ranks."""
+
+    def device(own, same):
+        _, same = lax.optimization_barrier((own, same))
+        return lax.cond(same > 0, lambda: lax.psum(own, "pipe"), lambda: own)
+
+    jaxpr = jax.make_jaxpr(device, axis_env=[("pipe", 2)])(1.0, 1.0)
+    check_guards(from_jaxpr(jaxpr, final=True), [True, False], "pipe")
+    with pytest.raises(BrokenProgram, match="under a guard"):
+        check_guards(from_jaxpr(jaxpr, final=True), [True, True], "pipe")
 
 
 def planned(width, **options):

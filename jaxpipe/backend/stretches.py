@@ -89,7 +89,8 @@ def _within_limit(
     def size(edges: Sequence[int]) -> int:
         total = 0
         for start, stop in itertools.pairwise(edges):
-            total += sum(n * runs[x][start:stop].any(0).sum() for x, n in sizes.items())
+            for routine, ops in sizes.items():  # It has a copy in each phase that runs it.
+                total += ops * int(runs[routine][start:stop].any(0).sum())
         return total
 
     for kept in range(max(len(filling), len(draining)), 1, -1):

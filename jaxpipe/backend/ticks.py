@@ -198,16 +198,16 @@ class Ticks:
                     index = after_jobs_so_far(slot)
                     state[buffer] = lax.dynamic_update_index_in_dim(state[buffer], x, index, 0)
 
-        awaited = [x for each, x in arriving.items() if not each.late]
-        if beside and awaited:  # Or these hand-offs could queue behind the pieces.
-            _wait_for_all((state, [_JOBS_DONE]), *((x, list(x)) for x in awaited))
+        if beside:
+            # The pieces wait for the hand-offs that the jobs need, which would queue behind them.
+            pieces, number = beside
+            awaited = [x for each, x in arriving.items() if not each.late]
+            number, _, _ = lax.optimization_barrier((number, state[_JOBS_DONE], awaited))
+            transferred = pieces.send(state, number, _on_stream(plan, 2))
         deliver(late=False)
         row = JobRow(after_jobs_so_far(job))
         copying = list(zip(self.copiers, copies, strict=True))
         fetched = [copier.before_jobs(state, phase, own) for copier, own in copying]
-        if beside:
-            pieces, number = beside
-            transferred = pieces.send(state, after_jobs_so_far(number), _on_stream(plan, 2))
         state |= self.empty_outboxes(phase)
         self.run_jobs([x for x in routines if x.first_task not in plan.spanning], row, state)
         run_spanning(plan.table.after)

@@ -12,7 +12,16 @@ import numpy as np
 from jaxpipe.ir import compat
 from jaxpipe.ir.control import fixed_point
 from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Collective, Cond, Constant, CustomDerivative, Iteration, ShardMap, While
+from jaxpipe.ir.ops import (
+    Barrier,
+    Collective,
+    Cond,
+    Constant,
+    CustomDerivative,
+    Iteration,
+    ShardMap,
+    While,
+)
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.traits import Trait
 
@@ -43,6 +52,8 @@ def taint(
             results = [flags[0] or any(same) for same in zip(*each, strict=True)]
         elif isinstance(op, Iteration):
             results = _taint_loop(op, flags, visit, guarded)
+        elif isinstance(op, Barrier):
+            results = flags
         elif op.bodies and len(op.body.inputs) == len(flags):
             results = taint(op.body, flags, visit, guarded)
         else:
