@@ -28,7 +28,7 @@ from jax import lax
 
 import jaxpipe as jp
 from benchmarks.limits import loop_of
-from jaxpipe.backend import ticks
+from jaxpipe.backend import guards
 from jaxpipe.backend.routines import Added, Stored
 from jaxpipe.ir.jaxprs import from_jaxpr
 
@@ -78,7 +78,7 @@ def test_the_search_for_copies_finds_those_of_a_careless_guard(monkeypatch):
             partial(jnp.where, due), lax.cond(due, partial(run, job), list, written), written
         )
 
-    monkeypatch.setattr(ticks, "_by_cond", careless)
+    monkeypatch.setattr(guards, "by_cond", careless)
     assert copies_in_loop(*training(lm_loss, transformer(2, width=16), tokens(8, length=5), 8))
 
 

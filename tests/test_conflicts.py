@@ -187,8 +187,9 @@ def test_only_tokens_move_between_scanned_experts_and_only_once_each_way():
     args = (jax.ShapeDtypeStruct(s, "f4") for s in ((4, 4, 4096, 4096), (8, 256, 4096)))
     in_jobs = [x for x in step.plan(*args).collectives if "x" in x.axes and x.phase != "step"]
     # Tokens and their cotangents go to the experts and back, in 2 layers for 2 micro-batches.
+    # The batch needs no cotangent, which spares the first layer one of those.
     assert {each.kind for each in in_jobs} == {"all_to_all"}
-    assert np.sum([each.runs for each in in_jobs], 0).tolist() == [4 * 2 * 2] * 2
+    assert np.sum([each.runs for each in in_jobs], 0).tolist() == [(3 + 4) * 2, (4 + 4) * 2]
     check(fn, jp.make_mesh(pipe=2, x=4), normal(0, 4, 4, 8, 8), normal(1, 8, 2, 8), in_specs=specs)
 
 

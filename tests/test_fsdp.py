@@ -114,7 +114,7 @@ def test_zero_gathers_an_unevenly_cut_stack_once(plain):
 )
 def test_auto_gathers_once_only_if_that_fits(asked):
     def plan(memory, gather="auto"):
-        hardware = dataclasses.replace(jp.Hardware.named("h100"), memory=memory)
+        hardware = dataclasses.replace(jp.Hardware.named("h100"), memory=memory, workspace_memory=0)
         return plan_of(sizes, params, hardware=hardware, fsdp_gather=gather, **asked)
 
     sizes, params = {"pipe": 2, "data": 8}, jax.eval_shape(lambda: stack(16, 64))

@@ -142,13 +142,14 @@ def test_rolling_costs_no_memory_and_no_traffic(plain, options, as_written):
     mesh = AbstractMesh((4, 2, 2), ("pipe", "data", "model"))
     params = jax.eval_shape(lambda: transformer(8 if "chunks" in options else 10, width=256))
     options = {"in_specs": (MEGATRON, None, P("data")), "hardware": "h100"} | options
-    plan = partial(planned, lm_loss, plain, params, tokens(32, 256), ADAM, mesh, **options)
+    # The option would act on each rolled layer, but else on each chunk.
+    loss = partial(lm_loss, layer=jax.checkpoint(block) if options.pop("remat", False) else block)
+    plan = partial(planned, loss, plain, params, tokens(32, 256), ADAM, mesh, **options)
     rolled, written = plan(), as_written(plan)
     assert rolled_lengths(rolled)[0] and not rolled_lengths(written)[0]
     assert rolled.memory.arguments == written.memory.arguments
     assert rolled.memory.gradients == written.memory.gradients
-    if not options.get("remat"):  # That stashes each rolled layer's input, or else each chunk's.
-        assert rolled.memory.stash <= 1.1 * written.memory.stash
+    assert rolled.memory.stash <= 1.1 * written.memory.stash
     assert sum(rolled.sent.values()) <= 1.01 * sum(written.sent.values())
     assert rolled.seconds <= 1.05 * written.seconds
 

@@ -48,9 +48,9 @@ def job_program(loop: TickLoop, routine: Routine) -> Program:
 
 def peak_bytes(program: Program, inputs: Sequence[LeafGroup], target: Target) -> int:
     """The most bytes that a device holds at once in the lowered `program`, arguments included."""
-    return MemoryModel(target.timer.platform, _pipeline_bytes).step(
-        program, _donated(program, inputs)
-    )
+    workspace = int(target.timer.hardware.workspace_memory)
+    model = MemoryModel(target.timer.platform, _pipeline_bytes, workspace=workspace)
+    return model.step(program, _donated(program, inputs))
 
 
 def peak_host_bytes(program: Program, inputs: Sequence[LeafGroup], target: Target) -> int:

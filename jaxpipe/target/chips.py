@@ -38,6 +38,7 @@ _SWITCHED = _HOPPER | {
     "sustained_flops": 0.73,
     "sustained_memory": 0.84,
     "kernel_latency": 2e-6,
+    "workspace_memory": 2**25,
     # As NCCL's own benchmarks reach with large messages: 360 GB/s by NVSwitch, 45 by InfiniBand.
     "sustained_links": 0.8,
     "sustained_network": 0.9,

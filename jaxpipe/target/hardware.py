@@ -72,6 +72,7 @@ class Hardware:
         `memory` counts in its place, and so does what real devices report.
       runtime_memory: The bytes of those that CUDA and its libraries, or a TPU's runtime, take.
       communicator_memory: The bytes that NCCL takes for each group of devices that communicates.
+      workspace_memory: The most bytes that XLA gives to a call of cuBLAS, as part of the step's.
     """
 
     name: str
@@ -104,6 +105,7 @@ class Hardware:
     runtime_memory: float = 0.0
     communicator_memory: float = 0.0
     hop_latency: float = 0.0
+    workspace_memory: float = 0.0
 
     def __post_init__(self) -> None:
         for name, figure in vars(self).items():
@@ -207,7 +209,7 @@ def _checked(name: str, figure: Any) -> Any:
         holds, wanted = 1e-9 <= number <= 1e9, "a factor from 1e-9 to 1e9"
     elif name.endswith("latency"):
         holds, wanted = 0 <= number < 1, "seconds, from 0 to below 1, such as 5e-6"
-    elif name in ("cache", "capacity", "runtime_memory", "communicator_memory"):
+    elif name in ("cache", "capacity", "runtime_memory", "communicator_memory", "workspace_memory"):
         holds = number == 0 or 1e3 <= number <= 1e30
         wanted = "0, or bytes from 1e3 to 1e30, such as 32e6 for 32 MB"
     elif name.endswith("memory"):

@@ -19,9 +19,6 @@ from jaxpipe.target.buffers import one_step
 from jaxpipe.target.kernels import fusion_of, is_alias
 from jaxpipe.target.platform import Platform
 
-_WORKSPACE = 2**25
-"""Bytes. XLA gives a call of cuBLAS up to this much."""
-
 
 @dataclass(frozen=True)
 class MemoryModel:
@@ -30,11 +27,13 @@ class MemoryModel:
     Attributes:
       pipeline_bytes: What a pipeline needs beside its operands and results, by the back end.
       size: The bytes that a value takes in the memory that is counted: the device's, or the host's.
+      workspace: The bytes of it that a matmul needs while it runs.
     """
 
     platform: Platform
     pipeline_bytes: Callable[["MemoryModel", Pipeline], int]
     size: Callable[[Value], int] = device_bytes
+    workspace: int = 0
 
     def step(self, program: Program, donated: Collection[Value]) -> int:
         """The most bytes that a device holds at once in a step, arguments included."""
@@ -100,8 +99,8 @@ class MemoryModel:
             return self.peak(one_step(op))
         if not (op.bodies or any(map(self.size, op.outputs))):
             return 0
-        if op.name == "dot_general" and self.platform.adds_in_products:
-            return _WORKSPACE
+        if op.name == "dot_general":
+            return self.workspace
         if op.name == "select_and_scatter_add":  # Max pooling's gradient: an index for each axis.
             return 4 * op.outputs[0].ndim * op.outputs[0].size
         if op.name == "conv_general_dilated":
