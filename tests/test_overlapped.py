@@ -113,6 +113,20 @@ def test_two_loops_in_a_step_each_have_their_transfers(emit_for):
     assert (in_loops.count("all_gather"), in_loops.count("reduce_scatter")) == (1, 2)
 
 
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("sizes", [{"data": 2}, {"pipe": 2, "data": 2}], ids=str)
+def test_a_scans_carry_may_be_a_stack_too(sizes, emit_for):
+    """Each layer also reads the first one's weight, whose gradient is then carried as a stack."""
+
+    def loss(stack, x):
+        x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w + x @ stack[0]), None), x, stack)
+        return jnp.mean(x**2)
+
+    emit_for("gpu")
+    args = normal(0, 4, 12, 12, scale=0.2), normal(1, 16, 12)
+    check(jax.grad(loss), jp.make_mesh(**sizes), *args, in_specs=(None, P("data")), microbatches=4)
+
+
 def test_a_weight_that_was_gathered_in_pieces_may_decide_a_collective_over_the_ranks():
     """The check for hangs must see that a barrier leaves it the same on all ranks."""
 

@@ -47,7 +47,7 @@ from jaxpipe.ir.sub_axes import whole_axes
 from jaxpipe.ir.traits import Trait
 from jaxpipe.ir.weights import is_weight
 from jaxpipe.passes.compilation import Compilation
-from jaxpipe.sharding.ops import Grouped, Reshard
+from jaxpipe.sharding.ops import SMALL_BYTES, Grouped, Reshard
 from jaxpipe.target import nccl
 
 _WINDOWS = 16
@@ -300,11 +300,13 @@ class _Windows:
 def _grouped(moves: Sequence[Op], own_stream: bool) -> list[Op]:
     """One op for the `moves` of each kind, axes and type, to go round the ring only once.
 
-    Beside a layer's own collectives, gathers stay apart. XLA can't be told to merge only these.
+    Beside a layer's own collectives, gathers stay apart unless all are small. XLA merges by size,
+    so it would merge the layer's too.
     """
+    keeps_apart = own_stream and any(_bytes([op]) > SMALL_BYTES for op in moves)
     groups: dict[Hashable, list[Reshard]] = defaultdict(list)
     for op in cast(Sequence[Reshard], moves):
-        is_apart = own_stream and op.name == "all_gather"
+        is_apart = keeps_apart and op.name == "all_gather"
         kind = op.name, op.moves[0].axes, op.inputs[0].dtype, op.context
         groups[op if is_apart else kind].append(op)
     merged = (Reshard.merged(group) for group in groups.values())

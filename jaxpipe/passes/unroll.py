@@ -39,11 +39,8 @@ from jaxpipe.rolling.stacks import (
     stacks_of,
     unstack,
 )
-from jaxpipe.sharding.ops import Reshard
+from jaxpipe.sharding.ops import SMALL_BYTES, Reshard
 from jaxpipe.sharding.reshards import Move
-
-_SMALL = 2**20
-"""Bytes. A collective of this size takes mostly latency."""
 
 _MOST_LAYERS = 160
 """A scan that is longer than this stays a scan, since XLA would take minutes over its layers."""
@@ -228,7 +225,11 @@ class _Unroller:
             carries = results[: op.carries]
             for layers, result in zip(stacked_ends, results[op.carries :], strict=True):
                 layers[i] = result
-        self._renamed.update(zip(op.outputs, carries, strict=False))
+        for value, carry in zip(op.outputs, carries, strict=False):
+            if value in self._stacks:
+                self.builder.add(unstack(carry, self.define(value), _where(value, op.tag)))
+            else:
+                self._renamed[value] = carry
 
     def _behind_barrier(self, op: Rolled) -> list[int]:
         """The positions of the cotangents and the residuals of backward layers that recompute.
@@ -282,7 +283,7 @@ def _has_small_weights(body: Program) -> bool:
     for op in body.find(Reshard):
         if op.name in ("all_gather", "psum_scatter"):
             nbytes += max(op.inputs[0].nbytes, op.outputs[0].nbytes)
-    return 0 < nbytes <= _SMALL
+    return 0 < nbytes <= SMALL_BYTES
 
 
 def _of_layer(layout: Layout) -> Layout:

@@ -20,6 +20,9 @@ from jaxpipe.sharding.moves import all_reduce, apply, apply_together, permute
 from jaxpipe.sharding.reshards import Move
 from jaxpipe.sharding.rule import Shard, Split
 
+SMALL_BYTES = 2**20
+"""A collective of this size takes mostly latency."""
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Local(Op):
