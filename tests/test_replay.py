@@ -6,7 +6,7 @@ import pytest
 from checks import loop
 from checks.replay import Hang, replay
 from checks.replay.device import CONTENTION, HOST_READ_SECONDS
-from checks.replay.kernels import LAUNCH_SECONDS, MEMORY_BANDWIDTH, SUSTAINED_FLOPS
+from checks.replay.kernels import EXPOSED, LAUNCH_SECONDS, MEMORY_BANDWIDTH, SUSTAINED_FLOPS
 from checks.replay.links import HOP_SECONDS, LATENCY, NETWORK_BANDWIDTH, NVLINK_BANDWIDTH
 from jaxpipe.compiled.hlo import Module
 
@@ -72,6 +72,15 @@ def test_a_large_product_takes_its_operations_in_whole_waves(call):
     step = replay(program(*operands, call), 1)
     assert step.seconds == exactly(LAUNCH_SECONDS + 2 * 4 * WAVE * 8192 / SUSTAINED_FLOPS)
     assert step.products == exactly(step.seconds)
+
+
+def test_a_product_that_adds_to_float32_pays_for_the_further_bytes():
+    call = (
+        f"%y = (f32[{N},{N}]{{1,0}}, s8[64]{{0}}) custom-call(%x, %x, %sum), "
+        'custom_call_target="__cublas$gemm", backend_config={"lhs_contracting_dimensions":["1"]}'
+    )
+    step = replay(program(f"%sum = f32[{N},{N}]{{1,0}} parameter(0)", call), 1)
+    assert step.seconds == exactly(PRODUCT + EXPOSED * 6 * N * N / MEMORY_BANDWIDTH)
 
 
 def test_a_product_with_a_vector_takes_its_bytes():
@@ -152,6 +161,14 @@ def test_collectives_queue_on_a_stream_and_on_a_link(stream, pairs, until_second
     first = start("a", "collective-permute", pairs + stream)
     module = program(first, start("b", "all-gather", NODE), done("b", "all-gather"))
     assert replay(module, 16).seconds == exactly(until_second_ends)
+
+
+def test_collectives_other_than_permutes_queue_even_on_other_streams_and_links():
+    across = "replica_groups=[8,2]<=[2,8]T(1,0)"
+    far, near = start("a", "all-gather", across + OWN_STREAM), start("b", "all-gather", NODE)
+    alone = replay(program(far, done("a", "all-gather")), 16).seconds
+    both = replay(program(far, near, done("b", "all-gather")), 16).seconds
+    assert both == exactly(alone + GATHER_IN_NODE)
 
 
 def pipeline(ranks, microbatches, tick):

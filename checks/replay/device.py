@@ -24,7 +24,7 @@ WAITING = "waiting for other ranks or links"
 SLOWED = "kernels slowed by collectives"
 
 _CALLS = "call", "call-start"  # Kernels on another stream take their time too.
-_FREE_STARTS = "copy-start", "fusion-start"  # These copy to and from the host.
+_FREE_STARTS = "copy-start", "fusion-start"  # Copies to and from the host, and slices on the side.
 
 Run = Generator[Transfer, None, Any]
 """Yields each transfer that the device has to wait for, and returns a value."""

@@ -12,6 +12,10 @@ CORES, TILE = 132, 128 * 128
 """Each core computes one tile of a product's result at a time."""
 MEMORY_BANDWIDTH = 2.8e12
 LAUNCH_SECONDS = 2e-6
+EXPOSED = 1 / 3
+"""A product reads and writes a tile's result after that tile's sums, so other tiles can hide only
+part of that. `SUSTAINED_FLOPS` covers writing it in 16 bits. Of any more bytes, this share is assumed
+to add to the time."""
 
 PRODUCTS, OTHER_KERNELS = "products", "other kernels"
 
@@ -40,8 +44,19 @@ def time_kernel(op: Instruction, around: Computation, module: Module) -> tuple[s
         nbytes += sum(bytes_of(around[name]) for name in op.operands)
     else:
         return OTHER_KERNELS, 0.0
-    seconds = LAUNCH_SECONDS + max(flops / SUSTAINED_FLOPS, nbytes / MEMORY_BANDWIDTH)
+    arithmetic = flops / SUSTAINED_FLOPS
+    if flops:
+        arithmetic += EXPOSED * _beyond_16_bits(op, around) / MEMORY_BANDWIDTH
+    seconds = LAUNCH_SECONDS + max(arithmetic, nbytes / MEMORY_BANDWIDTH)
     return PRODUCTS if flops else OTHER_KERNELS, seconds
+
+
+def _beyond_16_bits(product: Instruction, around: Computation) -> int:
+    """The further bytes of a wider result, and of the array that cuBLAS adds it to."""
+    result = product.arrays[0]
+    addends = product.operands[2:] if _library_call(product) else ()
+    nbytes = result.nbytes + sum(bytes_of(around[name]) for name in addends)
+    return max(nbytes - 2 * math.prod(result.shape), 0)
 
 
 def bytes_of(op: Instruction) -> int:

@@ -1,8 +1,9 @@
 """When each device's part in a collective starts and ends.
 
-A device's transfers run one at a time on each kind of link, and on each stream. So a transfer is
-ready when it has been issued and those ahead of it have ended. It starts when its peers' transfers
-are ready too.
+A device's transfers run one at a time on each kind of link, and on each stream. XLA splits its
+communicators from one another so that they share NCCL's resources, and NCCL runs those one at a time
+too, whatever their streams. Only permutes have their own. So a transfer is ready when it has been
+issued and those ahead of it have ended. It starts when its peers' transfers are ready too.
 """
 
 from collections import Counter
@@ -58,6 +59,8 @@ class Transfers:
         queues = [(device, route.link)]
         if not is_synchronous(op):
             queues.append((device, stream_of(op)))
+        if op.collective != "collective-permute":
+            queues.append((device, "split communicators"))
         ahead = [self.last_in_queue[queue] for queue in queues if queue in self.last_in_queue]
 
         self.runs[device, op] += 1
