@@ -303,7 +303,8 @@ def test_nccls_variable_is_set_if_that_is_early_enough(value, backend, holds, mo
     if backend:
         monkeypatch.setitem(nccl.sys.modules, "jax_plugins.xla_cuda13", nccl)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    assert nccl.order_launches() == holds and environment == {nccl.VARIABLE: value or "1"}
+    assert nccl.order_launches() == holds
+    assert environment == {nccl.VARIABLE: value or "1", "NCCL_COMM_SPLIT_SHARE_RESOURCES": "0"}
 
 
 def test_without_that_variable_one_collective_runs_at_a_time(monkeypatch, emit_for):

@@ -163,12 +163,14 @@ def test_collectives_queue_on_a_stream_and_on_a_link(stream, pairs, until_second
     assert replay(module, 16).seconds == exactly(until_second_ends)
 
 
-def test_collectives_other_than_permutes_queue_even_on_other_streams_and_links():
+@pytest.mark.parametrize("shared", [0, 1])
+def test_communicators_that_share_resources_take_turns(shared, monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_SPLIT_SHARE_RESOURCES", str(shared))
     across = "replica_groups=[8,2]<=[2,8]T(1,0)"
     far, near = start("a", "all-gather", across + OWN_STREAM), start("b", "all-gather", NODE)
     alone = replay(program(far, done("a", "all-gather")), 16).seconds
     both = replay(program(far, near, done("b", "all-gather")), 16).seconds
-    assert both == exactly(alone + GATHER_IN_NODE)
+    assert both == exactly(shared * alone + GATHER_IN_NODE)
 
 
 def pipeline(ranks, microbatches, tick):

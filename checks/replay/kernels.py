@@ -14,8 +14,8 @@ MEMORY_BANDWIDTH = 2.8e12
 LAUNCH_SECONDS = 2e-6
 EXPOSED = 1 / 3
 """A product reads and writes a tile's result after that tile's sums, so other tiles can hide only
-part of that. `SUSTAINED_FLOPS` covers writing it in 16 bits. Of any more bytes, this share is assumed
-to add to the time."""
+part of that. `SUSTAINED_FLOPS` covers writing it in 16 bits. Of any more bytes, this share is
+assumed to add to the time."""
 
 PRODUCTS, OTHER_KERNELS = "products", "other kernels"
 

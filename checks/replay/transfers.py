@@ -1,11 +1,12 @@
 """When each device's part in a collective starts and ends.
 
-A device's transfers run one at a time on each kind of link, and on each stream. XLA splits its
-communicators from one another so that they share NCCL's resources, and NCCL runs those one at a time
-too, whatever their streams. Only permutes have their own. So a transfer is ready when it has been
-issued and those ahead of it have ended. It starts when its peers' transfers are ready too.
+A device's transfers run one at a time on each kind of link, and on each stream. If NCCL's
+communicators share their resources, as XLA asks them to, all but permutes also take turns. So a
+transfer is ready when it has been issued and those ahead of it have ended. It starts when its
+peers' transfers are ready too.
 """
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -49,6 +50,7 @@ class Transfers:
     """The transfers of all replayed devices."""
 
     def __init__(self) -> None:
+        self.are_shared = os.getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES") != "0"
         self.last_in_queue: dict[tuple[int, str], Transfer] = {}
         self.runs: Counter[tuple[int, Instruction]] = Counter()
         self.meetings: dict[tuple[Instruction, Group, int], Meeting] = {}
@@ -59,7 +61,7 @@ class Transfers:
         queues = [(device, route.link)]
         if not is_synchronous(op):
             queues.append((device, stream_of(op)))
-        if op.collective != "collective-permute":
+        if self.are_shared and op.collective != "collective-permute":
             queues.append((device, "split communicators"))
         ahead = [self.last_in_queue[queue] for queue in queues if queue in self.last_in_queue]
 

@@ -1,8 +1,10 @@
-"""The setting that NCCL needs before two collectives may be in flight on one GPU.
+"""The settings that NCCL needs before two collectives may be in flight on one GPU.
 
 A hand-off travels beside a job, which has collectives of its own on another communicator. NCCL
 promises that both make progress only if `NCCL_LAUNCH_ORDER_IMPLICIT=1` was in the environment when
-it started. No compiler option stands for that, so importing this module sets it.
+it started. And XLA asks NCCL to share resources among communicators, which then take turns, unless
+`NCCL_COMM_SPLIT_SHARE_RESOURCES=0` overrides that. No compiler option stands for either, so
+importing this module sets them.
 """
 
 import os
@@ -16,7 +18,8 @@ VARIABLE = "NCCL_LAUNCH_ORDER_IMPLICIT"
 
 
 def order_launches() -> bool:
-    """Sets the variable, unless the user has, and returns whether NCCL is sure to follow it."""
+    """Sets the variables, unless the user has, and returns whether NCCL is sure to keep order."""
+    os.environ.setdefault("NCCL_COMM_SPLIT_SHARE_RESOURCES", "0")
     if VARIABLE in os.environ:
         return os.environ[VARIABLE].strip() not in ("", "0")
     os.environ[VARIABLE] = "1"
