@@ -151,8 +151,10 @@ class Fusion:
 
     def _takes(self, root: Op, op: Op) -> bool:
         if root.has(Trait.PRODUCT) and not op.has(Trait.PRODUCT):
-            only_indexes = op.has(Trait.VIEW | Trait.SLICES) and self._platform.weighs_fusions
-            return self._platform.fuses_products or only_indexes
+            platform = self._platform
+            # cuBLAS reads only whole arrays.
+            indexing = Trait.VIEW if platform.adds_in_products else Trait.VIEW | Trait.SLICES
+            return platform.fuses_products or (platform.weighs_fusions and op.has(indexing))
         return root.has(Trait.FUSES_OPERANDS) and not is_alias(root)
 
     @cached_property
