@@ -4,7 +4,8 @@ A search that stopped by the clock would give each process of a job another answ
 work, by the size of what it compiles. The clock only stops a lone process on a slow machine.
 
 With a limit of 55 seconds, a plan is started only if it is expected to end within 38 seconds of
-work. One that takes much longer than expected is given up at 55, as soon as a pass ends.
+work, unless it is the first with a pipeline or without one. One that takes much longer than
+expected is given up at 55, as soon as a pass ends.
 """
 
 import sys
@@ -47,6 +48,10 @@ class Budget:
     @property
     def left(self) -> float:
         return self.allowed - self.spent
+
+    @property
+    def left_of_limit(self) -> float:
+        return self._limit - self.spent
 
     def raise_limit_to(self, seconds: float) -> None:
         self._limit = max(self._limit, seconds)

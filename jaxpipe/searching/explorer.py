@@ -123,6 +123,9 @@ class Explorer:
             self.is_out_of_time = any(rows.any() for rows, _ in wanted)
             must_go_on = not self.fitting() and len(self.planned) < _LEAST_TRIES
             affordable = (costs <= self._budget.left) | must_go_on
+            # To compare a pipeline with none is worth the time that is kept for slow machines.
+            is_missing = self._of_missing_kind(self.fitting())
+            affordable |= is_missing & (costs <= self._budget.left_of_limit)
             row = None
             for rows, scores in wanted:
                 if (row := _best(scores, rows & affordable)) is not None:
@@ -188,13 +191,12 @@ class Explorer:
     def _costs(self) -> np.ndarray:
         """The work that planning each setting is expected to take.
 
-        That grows with the chunks. But layers that all differ take long in any number of chunks,
-        so no plan is expected to be quicker than a trial.
+        Each takes as long as a trial, which depends on the model. The rest grows with the chunks.
         """
-        rows = list(self.planned)
-        done = sum(self._work[row] for row in rows)
-        for_each = done / self._effort[rows].sum() if rows else 0.0
-        return np.maximum(self._effort * for_each, self.estimator.profile.work)
+        rows, trial = list(self.planned), self.estimator.profile.work
+        rest = sum(max(self._work[row] - trial, 0.0) for row in rows)
+        for_each = rest / self._effort[rows].sum() if rows else 0.0
+        return trial + self._effort * for_each
 
     def _try(self, row: int, *, may_give_up: bool) -> None:
         before = self._budget.spent
