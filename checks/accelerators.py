@@ -38,7 +38,7 @@ from jaxpipe.compiled.hlo import ArrayType, Module
 GIB = 2**30
 MEMORY_TOLERANCE = 0.15
 
-RECORDED_MS = {"alike": 14.51, "unlike": 15.63, "stacked": 25.92, "spanning": 25.57}
+RECORDED_MS = {"alike": 12.16, "unlike": 13.57, "stacked": 26.32, "spanning": 25.29}
 """The small models' replayed steps, with the default options."""
 MOST_GROWTH = 0.03
 

@@ -13,10 +13,10 @@ from jaxpipe.backend.places import Buffer, Channel, read_block, read_row, write_
 from jaxpipe.backend.routines import Added, Fetched, Operand, Routine, Sent, Sink, Source, Stored
 from jaxpipe.backend.tick_plan import JobRow, TickPlan
 from jaxpipe.backend.tpu import SMALLEST_KEPT_APART
-from jaxpipe.ir.evaluate import evaluate, run_op, staging
-from jaxpipe.ir.loop import Loop
-from jaxpipe.ir.ops import Scan
-from jaxpipe.ir.program import Value
+from jaxpipe.ir.evaluate import Env, evaluate, run_op, staging
+from jaxpipe.ir.loop import Loop, Result
+from jaxpipe.ir.ops import Barrier, Collective, Layer, Scan
+from jaxpipe.ir.program import Op, Program, Value
 
 State = dict[Hashable, Any]
 """The arrays that the tick loop carries.
@@ -71,7 +71,12 @@ class JobRunner:
         program, streamed = routine.program, self.plan.streamed[routine]
         sources = dict(zip(program.inputs, routine.sources, strict=True))
         env = {value: self.read(state, source, value) for value, source in sources.items()}
-        for op in program.ops:
+        unwritten = list(zip(routine.sinks, program.outputs, strict=True))
+        written: list[Hashable] = []
+        for op in _with_results_early(program):
+            if isinstance(op, Layer) and self.plan.platform.adds_in_products and _only_computes(op):
+                _wait_for(written, _weights_of(op, program, sources), state, env)
+                written = self._write_finished(unwritten, state, env)
             if isinstance(op, Scan) and not streamed.keys().isdisjoint((*op.inputs, *op.outputs)):
                 outputs = [value for value in op.outputs if value not in streamed]
                 with staging(op):
@@ -80,10 +85,19 @@ class JobRunner:
             elif all(value in env for value in op.inputs):
                 # This skips the `Result` of a streamed stack, which its scan has accumulated.
                 run_op(op, env)
-        for sink, value in zip(routine.sinks, program.outputs, strict=True):
+        self._write_finished(unwritten, state, env)
+
+    def _write_finished(
+        self, unwritten: list[tuple[Sink, Value]], state: State, env: Env
+    ) -> list[Hashable]:
+        """Takes the results that are in `env` out of `unwritten`, and returns where they went."""
+        keys = []
+        for sink, value in unwritten:
             if value in env:
-                key = key_of(sink, self.plan)
+                keys.append(key := key_of(sink, self.plan))
                 state[key] = self.write(state[key], sink, env[value])
+        unwritten[:] = [(sink, value) for sink, value in unwritten if value not in env]
+        return list(dict.fromkeys(keys))
 
     def scan(
         self, op: Scan, streamed: Mapping[Value, Any], state: State, args: Sequence[Any]
@@ -179,3 +193,41 @@ class JobRunner:
         if end.column is None:
             return jnp.minimum(self.row.microbatch, 0)
         return self.row.slot(end.column)
+
+
+def _with_results_early(program: Program) -> list[Op]:
+    """The ops of `program`, with each `Result` of a `Layer` right after it."""
+    ops: dict[Op, None] = {}
+    for op in program.ops:
+        ops[op] = None
+        for value in op.outputs if isinstance(op, Layer) else ():
+            ops |= dict.fromkeys(x for x in program.consumers[value] if isinstance(x, Result))
+    return list(ops)
+
+
+def _only_computes(layer: Layer) -> bool:
+    """A layer's collectives hide behind the matmuls that earlier layers have left for later."""
+    return layer.is_expensive and not layer.body.find(Collective)
+
+
+def _weights_of(layer: Layer, program: Program, sources: Mapping[Value, Source]) -> list[Value]:
+    """Its inputs that are in memory anyway: the loop's operands, and prefetched weights."""
+    found = []
+    for value in layer.inputs:
+        is_prefetched = isinstance(program.producers.get(value), Barrier)
+        if is_prefetched or isinstance(sources.get(value), Operand):
+            found.append(value)
+    return found
+
+
+def _wait_for(keys: Sequence[Hashable], weights: Sequence[Value], state: State, env: Env) -> None:
+    """Makes the readers of `weights` wait for the writes to the arrays at `keys`.
+
+    On a GPU, XLA leaves all of a job's writes to its end, with the matmuls that add gradients, and
+    holds their operands until then. So a layer waits for those of the layer before last.
+    """
+    if keys and weights:
+        held = [state[key] for key in keys], [env[value] for value in weights]
+        written, read = lax.optimization_barrier(held)
+        state.update(zip(keys, written, strict=True))
+        env.update(zip(weights, read, strict=True))
