@@ -238,7 +238,7 @@ class Scope:
         self._forms[new, self.job(tag)] = [form, *(x for x in others if x is not form)]
 
     def finish(self, outputs: Sequence[Value]) -> Program:
-        return self.builder.program(self.inputs, outputs)
+        return _with_sums_scattered(self.builder.program(self.inputs, outputs))
 
     def _reshard(self, value: Value, form: Value, target: Layout, tag: Tag) -> list[Value]:
         """Adds the ops that take `form` to `target`, and returns each form on the way."""
@@ -259,3 +259,26 @@ class Scope:
         if axis and rank is not None and target.rank is not None and rank != target.rank:
             add(partial(Send, axes=(axis,), source=rank, target=target.rank), target, None)
         return forms[1:]
+
+
+def _with_sums_scattered(program: Program) -> Program:
+    """Makes a reduce-scatter of each all-reduce whose devices keep only their own parts."""
+    ops: dict[Op, Op] = {op: op for op in program.ops}
+    for total in program.find(Reshard):
+        [value], [summed] = total.outputs, total.moves
+        readers = program.consumers[value]
+        if summed.kind != "psum" or len(readers) != 1 or value in program.outputs:
+            continue
+        [part] = readers
+        if isinstance(part, Reshard) and part.name == "local_slice" and _job(part) == _job(total):
+            [sliced] = part.moves
+            if sliced.axes == summed.axes:
+                move = replace(sliced, kind="psum_scatter", source=summed.source)
+                moves = [replace(move, sent=summed.sent / 2)]
+                ops[part] = Reshard.of(moves, total.inputs, part.outputs, part.tag)
+                del ops[total]
+    return program.with_ops(list(ops.values()))
+
+
+def _job(op: Op) -> object:
+    return op.tag.role, op.tag.chunk, op.tag.rank
