@@ -30,7 +30,7 @@ from jaxpipe.passes import combine
 
 
 def scanned_loss(stack, x):
-    x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)
+    x, _ = lax.scan(lambda x, w: (jnp.tanh(x @ w.astype(x.dtype)), None), x, stack)
     return jnp.mean(x.astype("float32") ** 2)
 
 
@@ -170,12 +170,15 @@ def test_small_weights_travel_whole():
     assert transfers(*planned(64, schedule="interleaved", chunks=3)) == [set()]
 
 
+@pytest.mark.parametrize("in_layer", [False, True], ids=["cast first", "cast in each layer"])
 @pytest.mark.parametrize(("dtype", "summed_in"), [("bfloat16", "float32"), ("float16", "float16")])
-def test_a_gradient_leaves_its_matmul_in_the_accumulators_type(dtype, summed_in, emit_for):
+def test_a_gradient_leaves_its_matmul_in_the_accumulators_type(
+    dtype, summed_in, in_layer, emit_for
+):
     """In float16 it doesn't, since loss scaling must see it overflow."""
 
     def loss(stack, x):
-        return scanned_loss(stack.astype(dtype), x.astype(dtype))
+        return scanned_loss(stack if in_layer else stack.astype(dtype), x.astype(dtype))
 
     emit_for("gpu")
     args = normal(0, 4, 12, 12, scale=0.3), normal(1, 32, 12)

@@ -11,10 +11,13 @@ from jaxpipe.backend.routines import Added, Operand, Routine, Stored
 from jaxpipe.backend.ticks import TickLoop
 from jaxpipe.ir.loop import Loop, Pipeline, Task
 from jaxpipe.ir.memories import HostCopy, host_bytes
+from jaxpipe.ir.ops import Constant, Layer
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.target.buffers import with_buffers
+from jaxpipe.target.kernels import fusion_of
 from jaxpipe.target.memory import MemoryModel
+from jaxpipe.target.platform import Platform
 from jaxpipe.target.target import Target
 from jaxpipe.target.timer import Timer
 
@@ -139,11 +142,26 @@ def _pipeline_bytes(model: MemoryModel, loop: Pipeline) -> int:
         [*allocation.inboxes, *(h.channel for h in plan.departures)]
     )
     outboxes = sum(n * each.row_bytes * copies[each.use] for each, n in allocation.rows.items())
-    jobs = (model.peak(job_program(loop, routine)) for routine in plan.routines)
+    programs = [job_program(loop, routine) for routine in plan.routines]
+    jobs = (model.peak(job) + _late_bytes(job, plan.platform) for job in programs)
     # With one phase, a job reads one fetched slot while the next is being fetched.
     overlapping = [x for each in plan.copies if each.overlaps for x in each.buffers]
     in_transit = allocation.slot_bytes(overlapping) if plan.table.period == 1 else 0
     return flattening + outboxes + in_transit + allocation.nbytes + max(jobs, default=0)
+
+
+def _late_bytes(job: Program, platform: Platform) -> int:
+    """What a layer on a GPU has yet to store, or to multiply into a gradient, as the next runs."""
+    layers = [op for op in job.find(Layer) if op.is_expensive]
+    if len(layers) < 2 or not platform.adds_in_products:
+        return 0
+    fusion = fusion_of(layers[0].body, platform)
+    held: dict[Value, int] = {}
+    for kernel in fusion.kernels:
+        if kernel.root.name in ("store", "accumulate"):
+            held |= kernel.reads
+    makers = fusion.program.producers
+    return sum(n for x, n in held.items() if x in makers and not isinstance(makers[x], Constant))
 
 
 def _pipeline_host_bytes(model: MemoryModel, loop: Pipeline) -> int:

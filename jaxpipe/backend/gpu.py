@@ -15,13 +15,15 @@ from functools import partial
 import jax.numpy as jnp
 
 from jaxpipe.ir.loop import Loop, Result
-from jaxpipe.ir.ops import Layer, Scan
+from jaxpipe.ir.ops import Alias, Layer, Scan
 from jaxpipe.ir.program import Op, Program, Value
 from jaxpipe.ir.reductions import Reduction
 from jaxpipe.ir.rewrite import renamed
 from jaxpipe.ir.traits import Trait
 
 _WIDE = jnp.dtype("float32")
+
+_TYPES = jnp.dtype(jnp.bfloat16), _WIDE
 
 _ONLY_MOVE = "transpose", "reshape", "squeeze", "broadcast_in_dim"
 
@@ -78,6 +80,8 @@ def _widened(program: Program, positions: Collection[int]) -> Program:
             )
         elif new is not op and op.name == "dot_general":
             new = replace(new, params={**op.params, "preferred_element_type": _WIDE})
+        elif new is not op and op.name == "convert_element_type":
+            new = Alias(new.inputs, new.outputs, op.tag)
         ops.append(new)
     return Program(program.inputs, tuple(ops), tuple(wide.get(x, x) for x in program.outputs))
 
@@ -85,7 +89,7 @@ def _widened(program: Program, positions: Collection[int]) -> Program:
 def _chain(program: Program, output: Value, returned: Counter[Value]) -> list[Value]:
     """The values from `output` back to the matmul that makes it, if nothing else uses any."""
     chain, value = [], output
-    while value.dtype == jnp.bfloat16 and len(program.consumers[value]) + returned[value] == 1:
+    while value.dtype in _TYPES and len(program.consumers[value]) + returned[value] == 1:
         chain.append(value)
         op = program.producers.get(value)
         if op is None:
@@ -96,7 +100,9 @@ def _chain(program: Program, output: Value, returned: Counter[Value]) -> list[Va
         if op.name == "dot_general":
             is_plain = type(op) is Op and all(x.dtype == jnp.bfloat16 for x in op.inputs)
             return chain if is_plain and _may_widen(op) else []
-        if not (isinstance(op, Result) or op.name in _ONLY_MOVE) or op.inputs[0].size != value.size:
+        widens = op.name == "convert_element_type" and value.dtype == _WIDE
+        keeps = isinstance(op, Result) or op.name in _ONLY_MOVE or widens
+        if not keeps or op.inputs[0].size != value.size:
             break
         value = op.inputs[0]
     return []
