@@ -55,7 +55,8 @@ def test_all_reduces_become_reduce_scatters_and_gathers(scanned, plain, rows, op
         fn, options = jax.value_and_grad(helpers.lm_loss), options | {"microbatches": 4}
     else:
         fn = jp.value_and_grad(helpers.lm_loss, microbatches=4)
-    step, _ = helpers.check(fn, mesh, *args, in_specs=specs(scanned), hardware=QUICK, **options)
+    hardware = replace(QUICK, link_bandwidth=1.5e11)  # So that halves pay in each layer.
+    step, _ = helpers.check(fn, mesh, *args, in_specs=specs(scanned), hardware=hardware, **options)
     assert activations(step, *args) == {"all_gather", "reduce_scatter"}
     assert "join_halves" in step.plan(*args).program(after="halve")
 

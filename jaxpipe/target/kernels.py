@@ -68,16 +68,22 @@ class Fusion:
         self.fused: set[Value] = set()
         self._roots: dict[Op, frozenset[Op]] = {}  # The kernels that each op runs in.
         self._with_product: set[Op] = set()
+        self._in_products: set[Op] = set()  # Products, and the ops that are fused into them.
         outputs, consumers = set(program.outputs), self.program.consumers
         for op in reversed(self.program.ops):
             readers = [reader for value in op.outputs for reader in consumers[value]]
             roots = frozenset[Op]().union(*map(self._roots.__getitem__, readers))
-            if roots and outputs.isdisjoint(op.outputs) and self._fuses(op, roots, len(readers)):
+            feeds_product = not self._in_products.isdisjoint(readers)
+            may_fuse = roots and outputs.isdisjoint(op.outputs)
+            may_fuse = may_fuse and (self._product_takes(op) or not feeds_product)
+            if may_fuse and self._fuses(op, roots, len(readers)):
                 self.fused.update(op.outputs)
                 self._roots[op] = roots
                 self._with_product.update(roots if op.has(Trait.PRODUCT) else ())
             else:
                 self._roots[op] = frozenset([op])
+            if op.has(Trait.PRODUCT) or (feeds_product and self._roots[op] != {op}):
+                self._in_products.add(op)
 
     def _fuses(self, op: Op, roots: frozenset[Op], readers: int) -> bool:
         """Whether `op` is computed in each of the kernels `roots`, which read its results."""
@@ -151,11 +157,14 @@ class Fusion:
 
     def _takes(self, root: Op, op: Op) -> bool:
         if root.has(Trait.PRODUCT) and not op.has(Trait.PRODUCT):
-            platform = self._platform
-            # cuBLAS reads only whole arrays.
-            indexing = Trait.VIEW if platform.adds_in_products else Trait.VIEW | Trait.SLICES
-            return platform.fuses_products or (platform.weighs_fusions and op.has(indexing))
+            return self._product_takes(op)
         return root.has(Trait.FUSES_OPERANDS) and not is_alias(root)
+
+    def _product_takes(self, op: Op) -> bool:
+        """Whether a product can compute `op` as it reads it. cuBLAS reads only whole arrays."""
+        platform = self._platform
+        indexing = Trait.VIEW if platform.adds_in_products else Trait.VIEW | Trait.SLICES
+        return platform.fuses_products or (platform.weighs_fusions and op.has(indexing))
 
     @cached_property
     def _bytes_behind(self) -> dict[Value, int]:
