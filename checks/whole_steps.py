@@ -6,6 +6,7 @@ Each step is compiled by XLA's GPU compiler and then replayed. Nothing is run.
 from checks import clusters  # isort: skip
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,13 +41,6 @@ FSDP_FLAGS = {
 }
 PRODUCT_FLAGS = {"Triton": {}, "cuBLAS": {"xla_gpu_enable_triton_gemm": False}}
 
-MEGATRON_SPECS = {
-    "/(q|k|v|gate|up)$": P(None, None, "model"),
-    "/(out|down)$": P(None, "model"),
-    "embed": P("model"),
-    "head": P(None, "model"),
-}
-
 _ROW = "{:<14}{:>6}{:>16}{:>15}{:>18}{:>9}{:>15}{:>23}"
 _COLUMNS = (
     "workload",
@@ -63,7 +57,9 @@ _COLUMNS = (
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m checks.whole_steps", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
-    names = parser.parse_args().workloads or list(WORKLOADS)
+    parser.add_argument("--listed", action="store_true", help="give jaxpipe its layers in a list")
+    flags = parser.parse_args()
+    names = flags.workloads or list(WORKLOADS)
     for name in names:
         if name not in WORKLOADS:
             parser.error(f"There is no workload {name!r}. Choose from {', '.join(WORKLOADS)}.")
@@ -73,7 +69,7 @@ def main() -> None:
     for name in names:
         print(f"\n{name}", flush=True)
         workload = WORKLOADS[name]
-        ours, planned = time_search(workload)
+        ours, planned = time_search(replace(workload, listed=flags.listed))
         fsdp = time_fsdp(workload).seconds if workload.fsdp_policy else None
         times = products_alone(workload), fsdp, ours.seconds, planned
         seconds = ["" if time is None else f"{time:.2f} s" for time in times]
@@ -91,7 +87,7 @@ def products_alone(workload: Workload) -> float:
 def time_search(workload: Workload) -> tuple[Replayed, float]:
     """The search's winner, compiled with only its own options, and the seconds that it planned."""
     step, args = workload.step(), workload.arguments()
-    given = {"in_specs": (jp.rules(MEGATRON_SPECS), None, P("data")), "donate_argnums": (0, 1)}
+    given = {"in_specs": (_megatron_specs(workload), None, P("data")), "donate_argnums": (0, 1)}
     # The planner takes a link's nominal speed, of which it expects 90%.
     given["hardware"] = jp.Hardware.named(
         "h100", network_bandwidth=workload.network_bandwidth / 0.9
@@ -108,6 +104,12 @@ def time_search(workload: Workload) -> tuple[Replayed, float]:
     if ranks > 1:
         report(inspect_overlap(Module(compiled.as_text()), loop_of(parallel, *args), "gpu"))
     return time_compiled("jaxpipe", workload, compiled, ranks), best.plan.seconds
+
+
+def _megatron_specs(workload: Workload) -> Any:
+    stack = () if workload.listed else (None,)
+    layers = {"/(q|k|v|gate|up)$": P(*stack, None, "model"), "/(out|down)$": P(*stack, "model")}
+    return jp.rules(layers | {"embed": P("model"), "head": P(None, "model")})
 
 
 def time_fsdp(workload: Workload) -> Replayed:

@@ -33,6 +33,8 @@ class Workload:
     """The defaults are the shape of Llama 3 70B.
 
     Attributes:
+      query_width: That of all query heads together, if it isn't `width`.
+      listed: Whether the layers are a Python list, and not stacked and scanned.
       rows: The sequences in a batch, of `length` tokens each.
       network_bandwidth: The bytes a second that each device can send to other nodes.
       fsdp_policy: What each layer saves for its backward pass under `jax.jit`: the most that fits.
@@ -43,8 +45,10 @@ class Workload:
     layers: int = 80
     width: int = 8192
     hidden: int = 28672
+    query_width: int | None = None
     kv_width: int = 1024
     vocabulary: int = 128256
+    listed: bool = False
     devices: int
     rows: int
     length: int = 4096
@@ -55,7 +59,8 @@ class Workload:
     @property
     def flops(self) -> int:
         """Each weight in a product takes 2 operations a token forwards, and 4 backwards."""
-        layer = self.width * (2 * self.width + 2 * self.kv_width + 3 * self.hidden)
+        queries = self.query_width or self.width
+        layer = self.width * (2 * queries + 2 * self.kv_width + 3 * self.hidden)
         return 6 * self.rows * self.length * (self.layers * layer + self.width * self.vocabulary)
 
     def arguments(self) -> tuple[Any, Any, jax.ShapeDtypeStruct]:
@@ -64,20 +69,22 @@ class Workload:
         def weight(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jnp.float32)
 
-        layers, width = self.layers, self.width
+        width, queries = self.width, self.query_width or self.width
+        layer = {
+            "norm1": weight(width),
+            "q": weight(width, queries),
+            "k": weight(width, self.kv_width),
+            "v": weight(width, self.kv_width),
+            "out": weight(queries, width),
+            "norm2": weight(width),
+            "gate": weight(width, self.hidden),
+            "up": weight(width, self.hidden),
+            "down": weight(self.hidden, width),
+        }
+        stacks = {name: weight(self.layers, *each.shape) for name, each in layer.items()}
         params = {
             "embed": weight(self.vocabulary, width),
-            "layers": {
-                "norm1": weight(layers, width),
-                "q": weight(layers, width, width),
-                "k": weight(layers, width, self.kv_width),
-                "v": weight(layers, width, self.kv_width),
-                "out": weight(layers, width, width),
-                "norm2": weight(layers, width),
-                "gate": weight(layers, width, self.hidden),
-                "up": weight(layers, width, self.hidden),
-                "down": weight(layers, self.hidden, width),
-            },
+            "layers": [layer] * self.layers if self.listed else stacks,
             "norm": weight(width),
             "head": weight(width, self.vocabulary),
         }
@@ -99,7 +106,11 @@ class Workload:
         def loss(params: Any, tokens: jax.Array) -> jax.Array:
             params = optax.tree.cast(params, jnp.bfloat16)
             x = constrain(params["embed"][tokens[:, :-1]])
-            x, _ = lax.scan(checkpoint(layer), x, params["layers"])
+            if self.listed:
+                for p in params["layers"]:
+                    x, _ = checkpoint(layer)(x, p)
+            else:
+                x, _ = lax.scan(checkpoint(layer), x, params["layers"])
             logits = (_norm(constrain(x), params["norm"]) @ params["head"]).astype(jnp.float32)
             is_next = tokens[:, 1:, None] == jnp.arange(self.vocabulary)
             right = jnp.where(is_next, logits, 0).sum(-1)
@@ -114,6 +125,21 @@ WORKLOADS = {
     "maxtext": Workload(vocabulary=32000, devices=64, rows=128, fsdp_policy=_PROJECTIONS),
     "slow-network": Workload(devices=256, rows=256, network_bandwidth=11e9),
     "megatron": Workload(devices=64, rows=128, fsdp_policy=None, sizes={"pipe": 4, "model": 4}),
+    "13b": Workload(
+        layers=40, width=5120, hidden=13824, kv_width=5120, vocabulary=32000, devices=128, rows=256
+    ),
+    "27b": Workload(
+        layers=46,
+        width=4608,
+        hidden=36864,
+        query_width=4096,
+        kv_width=2048,
+        vocabulary=256000,
+        devices=128,
+        rows=256,
+        fsdp_policy=_PROJECTIONS,
+    ),
+    "32b": Workload(layers=64, width=5120, hidden=27648, vocabulary=152064, devices=256, rows=256),
 }
 
 
@@ -129,4 +155,4 @@ def _attention(p: Any, x: jax.Array) -> jax.Array:
 
     q, k, v = heads("q"), heads("k"), heads("v")
     mixed = q.reshape(*k.shape[:3], -1, HEAD_SIZE) * (k * v)[:, :, :, None]
-    return checkpoint_name(mixed.reshape(x.shape) @ p["out"], "out")
+    return checkpoint_name(mixed.reshape(rows, length, -1) @ p["out"], "out")
