@@ -22,6 +22,7 @@ HEAD_SIZE = 128
 
 _ALL_PRODUCTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 _PROJECTIONS = jax.checkpoint_policies.save_only_these_names("q", "k", "v", "out")
+_ALL_BUT_UP = jax.checkpoint_policies.save_only_these_names("q", "k", "v", "out", "gate")
 
 
 def _unchanged(x: Any) -> Any:
@@ -101,7 +102,8 @@ class Workload:
         def layer(x: jax.Array, p: Any) -> tuple[jax.Array, None]:
             x = constrain(x + _attention(p, _norm(constrain(x), p["norm1"])))
             h = _norm(x, p["norm2"])
-            return x + (jax.nn.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"], None
+            gate = checkpoint_name(h @ p["gate"], "gate")
+            return x + (jax.nn.silu(gate) * (h @ p["up"])) @ p["down"], None
 
         def loss(params: Any, tokens: jax.Array) -> jax.Array:
             params = optax.tree.cast(params, jnp.bfloat16)
@@ -137,7 +139,7 @@ WORKLOADS = {
         vocabulary=256000,
         devices=128,
         rows=256,
-        fsdp_policy=_PROJECTIONS,
+        fsdp_policy=_ALL_BUT_UP,
     ),
     "32b": Workload(layers=64, width=5120, hidden=27648, vocabulary=152064, devices=256, rows=256),
 }
