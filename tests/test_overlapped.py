@@ -197,8 +197,10 @@ def test_a_limit_on_the_code_keeps_the_first_and_the_last_stretch(monkeypatch):
         loop = loop_of(*planned(8192, schedule="interleaved", chunks=3))
         return [len(stretch.iterations) for stretch in loop.surroundings.stretches]
 
-    unlimited, found = lengths(), []
-    for limit in 90, 10:
+    found = [lengths()]
+    for limit in range(160, 0, -20):  # How many ops a job has depends on the version of JAX.
         monkeypatch.setattr(stretches, "_MOST_OPS", limit)
-        found.append(lengths())
-    assert found == [[unlimited[0], sum(unlimited[1:-1]), unlimited[-1]], [sum(unlimited)]]
+        if (limited := lengths()) != found[-1]:
+            found.append(limited)
+    first, *middle, last = found[0]
+    assert found[1:] == [[first, sum(middle), last], [first + sum(middle) + last]]
