@@ -80,6 +80,16 @@ def test_rows_that_are_too_few_for_the_axis_take_a_part_of_it(scanned):
     assert "f32[1,4,1]{model:(1)2,model:(2)2,_} = rsqrt" in step.plan(*args).program("partition")
 
 
+def test_an_empty_sequence_is_left_whole():
+    def loss(params, batch):
+        return sum(jnp.sum(two_matmuls(x, *params) ** 2) for x in batch)
+
+    params = helpers.normal(0, 16, 32, scale=0.3), helpers.normal(1, 32, 16, scale=0.3)
+    batch = helpers.normal(2, 2, 8, 16), helpers.normal(3, 2, 0, 16)
+    mesh, in_specs = jp.make_mesh(data=2, model=2), ((P(None, "model"), P("model")), P("data"))
+    helpers.check(jax.value_and_grad(loss), mesh, params, batch, in_specs=in_specs, hardware=QUICK)
+
+
 def planned(loss, length, **options):
     mesh, args = AbstractMesh((2, 2), ("data", "model")), (model(True), helpers.tokens(2, length))
     step = jp.parallelize(mesh, in_specs=specs(True), **options)(jax.value_and_grad(loss))

@@ -166,7 +166,7 @@ class _Region:
 
     def _can_split(self, value: Value, dim: int) -> bool:
         divides = _dividing(self._forecast, value, dim, self._axes) == self._axes
-        return divides and value not in self._graph.fixed
+        return divides and value.size > 0 and value not in self._graph.fixed
 
     def _factor(self, site: Site, value: Value, dim: int) -> Factor | None:
         """The factor of `site` that is the dimension `dim` of `value`, if the axes may split it."""
