@@ -127,6 +127,24 @@ def test_a_scans_carry_may_be_a_stack_too(sizes, emit_for):
     check(jax.grad(loss), jp.make_mesh(**sizes), *args, in_specs=(None, P("data")), microbatches=4)
 
 
+def test_a_layer_of_a_stack_may_be_a_stack_too(emit_for):
+    """Each block scans over its biases. `span` takes the last out of the rolled blocks."""
+
+    def loss(blocks, x):
+        for kernel, biases in blocks:
+            x, _ = lax.scan(lambda x, b, w=kernel: (jnp.tanh(x @ w + b), None), x, biases)
+        return jnp.mean(x**2)
+
+    def step(blocks, x):
+        gradients = jax.grad(loss)(blocks, x)
+        return jax.tree.map(lambda w, g: w - g / (1 + jnp.abs(g)), blocks, gradients)
+
+    emit_for("gpu")
+    blocks = [(normal(i, 12, 12, scale=0.3), normal(i + 6, 3, 12)) for i in range(6)]
+    mesh, x = jp.make_mesh(pipe=2, data=2), normal(12, 16, 12)
+    check(step, mesh, blocks, x, in_specs=(None, P("data")), microbatches=4, span=True)
+
+
 def test_a_weight_that_was_gathered_in_pieces_may_decide_a_collective_over_the_ranks():
     """The check for hangs must see that a barrier leaves it the same on all ranks."""
 

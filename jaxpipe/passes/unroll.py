@@ -157,6 +157,13 @@ class _Unroller:
             self.builder.add(op.rewired(inputs, op.outputs, op.tag))
             self.unstack(op.outputs, op.tag)
 
+    def _rename(self, value: Value, new: Value, maker: Tag) -> None:
+        """Gives `new` to the readers of `value`, or its layers if `value` is a stack."""
+        if value in self._stacks:
+            self.builder.add(unstack(new, self.define(value), _where(value, maker)))
+        else:
+            self._renamed[value] = new
+
     def _only_regroups(self, op: Op) -> bool:
         if along_layers(op, "stack", "unstack"):
             return (op.outputs if op.name == "stack" else op.inputs)[0] in self._stacks
@@ -169,13 +176,21 @@ class _Unroller:
 
     def _regroup(self, op: Op) -> None:
         """`op` only says which layers make up a stack, so its readers can take those directly."""
-        layers = [layer for value in op.inputs for layer in self.layers(value)]
+        if op.name == "stack":  # A layer may be a stack itself, which a scan goes over.
+            layers = [self.whole(value, op.tag) for value in op.inputs]
+        else:
+            layers = [layer for value in op.inputs for layer in self.layers(value)]
         if self._moves_layers(op):
-            outputs = [layer for value in op.outputs for layer in self.define(value)]
+            if op.name == "unstack":
+                outputs = list(op.outputs)
+            else:
+                outputs = [layer for value in op.outputs for layer in self.define(value)]
             for old, new in zip(layers, outputs, strict=True):
                 self.builder.add(Alias((old,), (new,), op.tag))
-        elif op.name == "unstack":
-            self._renamed.update(zip(op.outputs, layers, strict=True))
+            layers = outputs
+        if op.name == "unstack":
+            for value, layer in zip(op.outputs, layers, strict=True):
+                self._rename(value, layer, op.tag)
         else:
             for value in op.outputs:
                 self._layers[value], layers = layers[: value.shape[0]], layers[value.shape[0] :]
@@ -226,10 +241,7 @@ class _Unroller:
             for layers, result in zip(stacked_ends, results[op.carries :], strict=True):
                 layers[i] = result
         for value, carry in zip(op.outputs, carries, strict=False):
-            if value in self._stacks:
-                self.builder.add(unstack(carry, self.define(value), _where(value, op.tag)))
-            else:
-                self._renamed[value] = carry
+            self._rename(value, carry, op.tag)
 
     def _behind_barrier(self, op: Rolled) -> list[int]:
         """The positions of the cotangents and the residuals of backward layers that recompute.
