@@ -136,7 +136,7 @@ class _Unroller:
 
     def unstack(self, values: Sequence[Value], maker: Tag) -> None:
         for value in filter(self._stacks.__contains__, values):
-            self.builder.add(unstack(value, self.define(value), _where(value, maker)))
+            self._rename(value, value, maker)
 
     def add(self, op: Op) -> None:
         has_stacks = any(value in self._stacks for value in (*op.inputs, *op.outputs))
@@ -148,6 +148,8 @@ class _Unroller:
             inputs = [layer for value in op.inputs for layer in self.layers(value)]
             outputs = [layer for value in op.outputs for layer in self.define(value)]
             self.builder.add(op.rewired(inputs, outputs, op.tag))
+        elif along_layers(op, "unstack") and op.inputs[0] in self._stacks:
+            self._name_layers(op)
         elif self._only_regroups(op):
             self._regroup(op)
         elif self._goes_by_layers(op):
@@ -165,14 +167,22 @@ class _Unroller:
             self._renamed[value] = new
 
     def _only_regroups(self, op: Op) -> bool:
-        if along_layers(op, "stack", "unstack"):
-            return (op.outputs if op.name == "stack" else op.inputs)[0] in self._stacks
+        if along_layers(op, "stack"):
+            return op.outputs[0] in self._stacks
         are_stacks = all(value in self._stacks for value in (*op.inputs, *op.outputs))
         return are_stacks and along_layers(op, "split", "concatenate")
 
     def _goes_by_layers(self, op: Op) -> bool:
         arrays = (*op.inputs, *op.outputs) if isinstance(op, Result) else stacks_of(op)
         return bool(arrays) and all(value in self._stacks for value in arrays)
+
+    def _name_layers(self, op: Op) -> None:
+        """`op` takes a stack apart, so its results are the layers that there already are."""
+        moves = self._moves_layers(op)
+        for value, layer in zip(op.outputs, self.layers(op.inputs[0]), strict=True):
+            if moves:
+                self.builder.add(Alias((layer,), (value,), op.tag))
+            self._rename(value, value if moves else layer, op.tag)
 
     def _regroup(self, op: Op) -> None:
         """`op` only says which layers make up a stack, so its readers can take those directly."""
@@ -181,16 +191,9 @@ class _Unroller:
         else:
             layers = [layer for value in op.inputs for layer in self.layers(value)]
         if self._moves_layers(op):
-            if op.name == "unstack":
-                outputs = list(op.outputs)
-            else:
-                outputs = [layer for value in op.outputs for layer in self.define(value)]
+            outputs = [layer for value in op.outputs for layer in self.define(value)]
             for old, new in zip(layers, outputs, strict=True):
                 self.builder.add(Alias((old,), (new,), op.tag))
-            layers = outputs
-        if op.name == "unstack":
-            for value, layer in zip(op.outputs, layers, strict=True):
-                self._rename(value, layer, op.tag)
         else:
             for value in op.outputs:
                 self._layers[value], layers = layers[: value.shape[0]], layers[value.shape[0] :]
